@@ -1,0 +1,62 @@
+"""Timing for a noisy machine: contestants take turns, and each figure is a median."""
+
+import os
+import platform
+import statistics
+import time
+
+import jax
+
+
+def seconds(fn, calls=1):
+    """Mean time of `calls` calls, waiting for the last result."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = fn()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / calls
+
+
+def race(contestants, rounds=9, turn=0.05):
+    """Median warm time of each function in a dict, alternating in turns of about `turn` seconds."""
+    calls = {}
+    for name, fn in contestants.items():
+        seconds(fn)
+        calls[name] = max(1, round(turn / seconds(fn, 2)))
+    times = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name, fn in contestants.items():
+            times[name].append(seconds(fn, calls[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def race_cold(contestants, rounds=3):
+    """Median time of each function's first call, with JAX's caches cleared before it."""
+    times = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name, fn in contestants.items():
+            jax.clear_caches()
+            times[name].append(seconds(fn))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def duration(value):
+    for unit, size in ("s", 1), ("ms", 1e-3):
+        if value >= size:
+            return f"{value / size:.3g} {unit}"
+    return f"{value * 1e6:.3g} µs"
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def table(title, *columns):
+    print(f"\n{title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def print_machine():
+    device = jax.devices()[0].device_kind
+    print(f"{device}, {os.cpu_count()} {platform.machine()} cores, jax {jax.__version__}")

@@ -1,0 +1,25 @@
+"""Fixtures for the tests, and the names that every example in the docs may use."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import gradtx
+
+
+@pytest.fixture(autouse=True)
+def _example_names(doctest_namespace):
+    doctest_namespace.update(gradtx=gradtx, jax=jax, jnp=jnp, optax=optax)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield jnp.dtype(request.param)

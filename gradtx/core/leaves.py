@@ -1,0 +1,210 @@
+"""The leaf policy: which leaves are trained, in which dtype, and how fresh state is placed."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.shard_alike import shard_alike
+
+from gradtx.core.settings import Tree
+
+Leaves: TypeAlias = list[jax.Array]
+
+
+def is_none(node: Any) -> bool:
+    return node is None
+
+
+def is_trainable(leaf: Any) -> bool:
+    """Floats and complex numbers are; integers, keys, booleans, `None` and empty arrays are not."""
+    if not hasattr(leaf, "dtype"):
+        return isinstance(leaf, float | complex)
+    return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
+
+
+@functools.cache
+def wide(dtype: Any) -> np.dtype:
+    """The dtype in which a leaf of this dtype is worked on: float32 or wider."""
+    return np.dtype(dtype) if np.dtype(dtype).itemsize >= 4 else np.dtype("float32")
+
+
+def real(dtype: Any) -> np.dtype:
+    return jnp.finfo(dtype).dtype
+
+
+def is_narrow(leaf: Any) -> bool:
+    return jnp.result_type(leaf).itemsize < 4
+
+
+def cast(x: Any, dtype: Any) -> jax.Array:
+    """`jnp.asarray(x, dtype)`, at no tracing cost when there is nothing to do."""
+    if isinstance(x, jax.Array) and x.dtype == dtype and not x.weak_type:
+        return x
+    return jnp.asarray(x, dtype)
+
+
+def widen(leaf: Any) -> jax.Array:
+    return cast(leaf, wide(jnp.result_type(leaf)))
+
+
+def fresh(leaf: Any, value: Any = 0, dtype: Any = None) -> jax.Array:
+    """A new strongly typed buffer, shaped and sharded as `leaf`."""
+    buffer = jnp.full_like(leaf, value, dtype or wide(jnp.result_type(leaf)))
+    # Under jit nothing else ties a constant to its parameter's placement.
+    return shard_alike(leaf, buffer)[1] if isinstance(leaf, jax.core.Tracer) else buffer
+
+
+class Layout:
+    """Converts between a parameter tree and the plain list of its trainable leaves.
+
+    Rules work on such lists. A layout lasts for one call, because some hosts give `init` and
+    `update` trees of different node types.
+    """
+
+    def __init__(self, tree: Tree, active: Sequence[int] | None = None) -> None:
+        self.treedef: Any
+        self.leaves, self.treedef = jax.tree.flatten(tree, is_leaf=is_none)
+        if active is None:
+            active = [i for i, leaf in enumerate(self.leaves) if is_trainable(leaf)]
+        self.active = active
+
+    def flatten(self, tree: Tree, what: str) -> list[Any]:
+        """One entry of `tree` for every leaf, trainable or not."""
+        try:
+            return self.treedef.flatten_up_to(tree)
+        except (ValueError, TypeError) as error:
+            message = f"{what} and the parameters differ in tree structure: {error}"
+            raise ValueError(message) from None
+
+    def pick(self, tree: Tree, what: str) -> Leaves:
+        """The trainable leaves of a tree that mirrors the parameters."""
+        leaves = self.flatten(tree, what)
+        return [self.conform(i, leaves[i], what) for i in self.active]
+
+    def broadcast(self, choice: Any, what: str) -> list[Any]:
+        """A value for each trainable leaf, from a prefix tree or a function that returns one."""
+        whole = self.treedef.unflatten(self.leaves)
+        # An Equinox module is callable, but one that holds the choices is a tree like any other.
+        if callable(choice) and type(choice) is not type(whole):
+            choice = choice(whole)
+        try:
+            full = jax.tree.broadcast(choice, whole, is_leaf=is_none)
+        except ValueError as error:
+            raise ValueError(f"{what} does not match the parameters: {error}") from None
+        values = self.flatten(full, what)
+        return [values[i] for i in self.active]
+
+    def conform(self, index: int, leaf: Any, what: str) -> jax.Array:
+        """`leaf` as an array, which must have the shape of the parameter at `index`."""
+        if leaf is not None and not isinstance(leaf, jax.Array):
+            leaf = jnp.asarray(leaf)
+        shape, expected = None if leaf is None else leaf.shape, np.shape(self.leaves[index])
+        if shape != expected:
+            raise ValueError(f"{self.name(index)} has shape {expected}, but {shape} in {what}")
+        return leaf
+
+    def place(self, values: Sequence[Any], others: Sequence[Any] | None = None) -> Tree:
+        """A tree with `values` at the trainable leaves and `others`, or `None`, elsewhere."""
+        leaves = [None] * len(self.leaves) if others is None else list(others)
+        for index, value in zip(self.active, values, strict=True):
+            leaves[index] = value
+        return self.treedef.unflatten(leaves)
+
+    def mirror(self, make: Callable[[Any], Any]) -> Tree:
+        """A tree with `make(leaf)` at each trainable leaf."""
+        return self.place([make(leaf) for leaf in self.trainable])
+
+    @property
+    def trainable(self) -> list[Any]:
+        """The trainable leaves as they were given."""
+        return [self.leaves[i] for i in self.active]
+
+    @functools.cached_property
+    def arrays(self) -> Leaves:
+        """The trainable leaves in their working dtype."""
+        return [widen(leaf) for leaf in self.trainable]
+
+    def restore(self, arrays: Leaves) -> Tree:
+        """The inverse of `arrays`: a whole parameter tree, in its own dtypes."""
+        pairs = zip(arrays, self.trainable, strict=True)
+        return self.place([cast(x, jnp.result_type(old)) for x, old in pairs], self.leaves)
+
+    def name(self, index: int) -> str:
+        """How an error message refers to a leaf."""
+        paths = jax.tree.leaves_with_path(self.treedef.unflatten(range(len(self.leaves))))
+        path = jax.tree_util.keystr(paths[index][0])
+        return f"leaf {path}" if path else "the array"
+
+
+def match_gradients(
+    gradients: Tree, params: Tree | None, frozen: Collection[str]
+) -> tuple[Layout, Leaves, list[Any]]:
+    """The layout of one update, its gradients in working dtype, and the other leaves' updates.
+
+    `frozen` holds the indices of untrainable leaves, which the gradients alone may not show.
+    """
+    layout = Layout(gradients if params is None else params, active=[])
+    given = layout.flatten(gradients, "the gradients")
+    active, leaves, idle = [], [], []
+    for index, (param, gradient) in enumerate(zip(layout.leaves, given, strict=True)):
+        trained = str(index) not in frozen if params is None else is_trainable(param)
+        if gradient is None or not trained or getattr(gradient, "dtype", 0) == jax.dtypes.float0:
+            idle.append(None if gradient is None else _no_change(param, params is not None))
+            continue
+        gradient = layout.conform(index, gradient, "the gradients")
+        dtype = wide(jnp.result_type(param, float))
+        if jnp.iscomplexobj(gradient) and dtype.kind != "c":
+            raise TypeError(f"{layout.name(index)} is real, but its gradient is complex")
+        active.append(index)
+        leaves.append(cast(gradient, dtype))
+        idle.append(None)
+    layout.active = active
+    return layout, leaves, idle
+
+
+def _no_change(leaf: Any, is_param: bool) -> jax.Array | None:
+    """Zeros that `leaf + zeros` does not promote. Booleans promote nothing."""
+    if leaf is None or callable(leaf):
+        return None
+    numeric = is_param and jnp.issubdtype(jnp.result_type(leaf), jnp.number)
+    return jnp.zeros(np.shape(leaf), jnp.result_type(leaf) if numeric else bool)
+
+
+@functools.cache
+def _is_concrete(kind: type) -> bool:
+    arrays = jax.Array | np.ndarray | np.generic | int | float | complex
+    return issubclass(kind, arrays) and not issubclass(kind, jax.core.Tracer)
+
+
+def all_concrete(tree: Tree) -> bool:
+    """Whether `tree` holds only untraced arrays, so that a call on it gains from its own jit."""
+    return all(map(_is_concrete, set(map(type, jax.tree_util.tree_leaves(tree)))))
+
+
+def _apply_updates(params: Tree, updates: Tree) -> Tree:
+    layout = Layout(params)
+    given = layout.flatten(updates, "the updates")
+    leaves = list(layout.leaves)
+    for index in layout.active:
+        if given[index] is not None:
+            update = layout.conform(index, given[index], "the updates")
+            leaves[index] = cast(leaves[index] + update, jnp.result_type(leaves[index]))
+    return layout.treedef.unflatten(leaves)
+
+
+_apply_updates_compiled = jax.jit(_apply_updates)
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """Add `updates` to `params`, keeping each leaf's dtype and shape.
+
+    Leaves that cannot be trained, and leaves whose update is `None`, come back unchanged.
+
+    >>> gradtx.apply_updates({"w": jnp.ones(2)}, {"w": jnp.array([1.0, -1.0])})
+    {'w': Array([2., 0.], dtype=float32)}
+    """
+    apply = _apply_updates_compiled if all_concrete((params, updates)) else _apply_updates
+    return apply(params, updates)

@@ -1,0 +1,96 @@
+"""Squares, roots and norms that neither overflow nor underflow, with finite derivatives at zero."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradtx.core.leaves import Leaves
+from gradtx.core.settings import Scalar
+
+
+def binade(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A power of two near `x >= 0`, and its inverse. Scaling by either is exact."""
+    info = jnp.finfo(x.dtype)
+    integer = jnp.dtype(f"int{info.bits}").type
+    exponent_one, bias = 1 << info.nmant, info.maxexp - 1
+    bits = lax.bitcast_convert_type(x, integer) & integer((2 * bias + 1) * exponent_one)
+    bits = lax.clamp(integer(exponent_one), bits, integer((2 * bias - 1) * exponent_one))
+    inverse = integer(2 * bias * exponent_one) - bits
+    return lax.bitcast_convert_type(bits, x.dtype), lax.bitcast_convert_type(inverse, x.dtype)
+
+
+@jax.custom_jvp
+def sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with derivative 0 at 0, where a sum of squares is stationary."""
+    return lax.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    root = sqrt(*primals)
+    return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
+
+
+def average(mean: jax.Array, x: jax.Array, weight: Scalar) -> jax.Array:
+    """`(1 - weight) * mean + weight * x`, without rounding `1 - weight`, which would bias it."""
+    return mean - weight * mean + weight * x
+
+
+@jax.jit
+def root_of_squares(root: jax.Array, x: jax.Array, loss: Scalar, gain: Scalar) -> jax.Array:
+    """`sqrt((1 - loss) * root**2 + gain * x**2)` for non-negative `root` and `x`."""
+    scale, inverse = binade(lax.max(root, x))
+    old, new = lax.square(root * inverse), lax.square(x * inverse)
+    return sqrt(old - loss * old + gain * new) * scale
+
+
+@jax.jit
+def add_under_root(x: jax.Array, constant: Scalar) -> jax.Array:
+    """`sqrt(x**2 + constant)` for non-negative `x`."""
+    largest = float(jnp.finfo(x.dtype).max) ** 0.5 / 2
+    # Where the square is out of range, or `constant` is zero and it underflows, `x` is the answer.
+    return lax.max(x, sqrt(lax.square(jnp.minimum(x, largest)) + constant))
+
+
+def squared(x: jax.Array) -> jax.Array:
+    return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
+
+
+def combine(reduce: Callable, terms: Leaves, empty: Scalar) -> jax.Array:
+    """Reduce one term for each leaf to a single term.
+
+    XLA would copy a chain of scalar operations into every consumer, which makes compilation
+    quadratic in the number of leaves. It computes a reduction once, if the barrier keeps it from
+    turning that back into a chain.
+    """
+    if len(terms) > 1:
+        return reduce(lax.optimization_barrier(jnp.stack(terms)), axis=0)
+    return terms[0] if terms else jnp.asarray(empty)
+
+
+@jax.jit
+def _peak(x: jax.Array) -> jax.Array:
+    return abs(x).max()
+
+
+@jax.jit
+def _sum_of_squares(x: jax.Array, factor: jax.Array) -> jax.Array:
+    return squared(x * factor).sum()
+
+
+def scaled_norm(leaves: Leaves) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The Euclidean norm of all entries as `size * scale`; returns `size, scale, 1 / scale`."""
+    scale, inverse = binade(combine(jnp.max, [_peak(lax.stop_gradient(x)) for x in leaves], 0.0))
+    squares = combine(jnp.sum, [_sum_of_squares(x, inverse) for x in leaves], 0.0)
+    return sqrt(squares), scale, inverse
+
+
+def norm(leaves: Leaves) -> jax.Array:
+    size, scale, _ = scaled_norm(leaves)
+    return size * scale
+
+
+def all_finite(leaves: Leaves) -> jax.Array:
+    return combine(jnp.all, [jnp.isfinite(x).all() for x in leaves], True)

@@ -1,0 +1,125 @@
+"""What a stage implements (`Rule`), and what it may use during one update (`Step`)."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias, dataclass_transform
+
+import jax
+
+from gradtx.core.leaves import Layout, Leaves, cast, real
+from gradtx.core.settings import Scalar, Tree
+
+State: TypeAlias = dict[str, Any]
+Buffers: TypeAlias = Iterable[tuple[str, Tree]]
+
+
+@dataclass_transform(frozen_default=True)
+class Rule:
+    """The mathematics of a stage, on lists of float32 or wider arrays.
+
+    A subclass is a frozen dataclass and a pytree, so that a compiled update can take its numbers
+    as arguments. `update` must claim buffers in the order in which `init` yields them.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        jax.tree_util.register_dataclass(cls)
+
+    def init(self, layout: Layout) -> Buffers:
+        """Yield a name and a starting value for each buffer."""
+        for part in self.parts():
+            yield from part.init(layout)
+
+    def update(self, updates: Leaves, step: "Step") -> Leaves:
+        raise NotImplementedError
+
+    def parts(self) -> Iterable["Rule"]:
+        """The rules that this one is made of."""
+        return ()
+
+    def walk(self) -> Iterator["Rule"]:
+        yield self
+        for part in self.parts():
+            yield from part.walk()
+
+    @property
+    def makes_step(self) -> bool:
+        """Whether the output is a change in the parameters, rather than a direction."""
+        return any(part.makes_step for part in self.parts())
+
+    @property
+    def uses_extras(self) -> bool:
+        """Whether `update` reads keyword arguments such as `value_fn`."""
+        return any(part.uses_extras for part in self.parts())
+
+
+class Names:
+    """Numbers repeated names in order of use, so that state is flat however stages nest."""
+
+    def __init__(self) -> None:
+        self._uses = collections.Counter(["count", "remainder", "frozen"])
+
+    def next(self, name: str) -> str:
+        self._uses[name] += 1
+        return self.latest(name)
+
+    def latest(self, name: str) -> str:
+        return name if self._uses[name] <= 1 else f"{name}_{self._uses[name]}"
+
+
+class Step:
+    """One update in progress: its arguments, and the state as the rules rewrite it."""
+
+    def __init__(self, layout: Layout, state: State, has_params: bool, extras: dict) -> None:
+        self.layout, self.has_params, self.extras = layout, has_params, extras
+        self.count: jax.Array = state["count"]  # Updates made before this one.
+        self.state = dict(state)
+        self.names = Names()
+        self.claimed: set[str] = set()
+        # A rule that sets `accepted` can undo the whole update, save for the `exempt` buffers.
+        self.accepted: jax.Array | None = None
+        self.exempt: set[str] = set()
+
+    def params(self, purpose: str) -> Leaves:
+        if not self.has_params:
+            raise ValueError(f"{purpose} needs the parameters: call update(grads, state, params)")
+        return self.layout.arrays
+
+    def claim(self, name: str) -> str:
+        """The state's key for the next buffer of this name."""
+        key = self.names.next(name)
+        if key not in self.state:
+            raise ValueError(
+                f"the state has no buffer {key!r}, only {sorted(self.state)}: "
+                "it comes from another transformation's init"
+            )
+        self.claimed.add(key)
+        return key
+
+    def read(self, key: str) -> Leaves:
+        """The leaves of a buffer that mirrors the parameters."""
+        return self.layout.pick(self.state[key], f"the state's {key!r}")
+
+    def write(self, key: str, values: Leaves) -> None:
+        """Replace the leaves of such a buffer, keeping their dtypes."""
+        old = self.layout.flatten(self.state[key], key)
+        new = [cast(x, old[i].dtype) for i, x in zip(self.layout.active, values, strict=True)]
+        self.state[key] = self.layout.place(new, old)
+
+
+def map_leaves(fn: Callable, trees: Iterable[Leaves], settings: Iterable[Scalar] = ()) -> Leaves:
+    """`fn(*leaves, *settings)` at each position, the settings in the leaf's own precision."""
+    settings, converted = tuple(settings), {}
+    results = []
+    for leaves in zip(*trees, strict=True):
+        dtype = leaves[0].dtype
+        if dtype not in converted:
+            converted[dtype] = [_in_precision(setting, dtype) for setting in settings]
+        results.append(fn(*leaves, *converted[dtype]))
+    return results
+
+
+def _in_precision(setting: Any, dtype: Any) -> Any:
+    is_float = hasattr(setting, "dtype") and setting.dtype.kind == "f"
+    return cast(setting, real(dtype)) if is_float else setting

@@ -1,0 +1,1 @@
+"""Elementwise stages, and the optimizers made of them."""

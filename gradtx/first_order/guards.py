@@ -1,0 +1,63 @@
+"""Stages that protect a run from bad gradients."""
+
+import jax.numpy as jnp
+import optax
+
+from gradtx.core.algebra import Stage, in_sequence
+from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.numerics import all_finite, scaled_norm
+from gradtx.core.rule import Buffers, Rule, Step, map_leaves
+from gradtx.core.settings import Limit, Scalar
+from gradtx.core.transformation import recipe, rule_of
+
+
+class Clip(Rule):
+    max_norm: Scalar
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        size, scale, inverse = scaled_norm(updates)
+        within = size * scale <= self.max_norm
+        # Two factors, because their product, or the norm itself, may be out of range.
+        second = jnp.where(within, 1, self.max_norm) / jnp.where(within, 1, size)
+        return map_leaves(
+            lambda x, a, b: x * a * b, [updates], [jnp.where(within, 1, inverse), second]
+        )
+
+
+@recipe
+def clip_by_global_norm(max_norm: Limit) -> Rule:
+    """Shrink the whole tree, if need be, to a Euclidean norm of `max_norm`. No state.
+
+    >>> tx = gradtx.clip_by_global_norm(1.0)
+    >>> print(tx.update(jnp.array([3e20, 4e20]), tx.init(jnp.zeros(2)))[0].round(5))
+    [0.59999996 0.79999995]
+    """
+    return Clip(max_norm)
+
+
+class SkipNonfinite(Rule):
+    def init(self, layout: Layout) -> Buffers:
+        yield "skipped", jnp.zeros((), jnp.int32)
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        finite, key = all_finite(updates), step.claim("skipped")
+        step.state[key] = jnp.where(finite, step.state[key], optax.safe_increment(step.state[key]))
+        step.accepted = finite if step.accepted is None else step.accepted & finite
+        step.exempt.add(key)
+        return updates
+
+
+@recipe
+def skip_nonfinite(tx: Stage) -> Rule:
+    """Skip every update whose input has a NaN or infinite entry, however many there are.
+
+    A skipped update is zero and leaves the state as it was, in `tx` and in any gradtx chain around
+    it. `state["skipped"]` counts them. Put it outside `optax.MultiSteps`, whose accumulator would
+    otherwise keep the NaN.
+
+    >>> tx = gradtx.skip_nonfinite(optax.MultiSteps(gradtx.adam(1e-3), 4))
+    >>> update, state = tx.update(jnp.array([1.0, jnp.nan]), tx.init(jnp.zeros(2)))
+    >>> print(update, state["skipped"])
+    [0. 0.] 1
+    """
+    return in_sequence(SkipNonfinite(), rule_of(tx))

@@ -1,0 +1,59 @@
+"""Every public transformation, built so that it goes downhill. The contract suite runs them all."""
+
+import jax.numpy as jnp
+
+import gradtx as gx
+
+
+def descending(*stages, rate=0.05):
+    return gx.chain(*stages, gx.scale_by_learning_rate(rate))
+
+
+def dividing_by(*stages, rate=0.05):
+    return descending(gx.ratio(gx.identity(), gx.chain(*stages, gx.add_epsilon(1e-3))), rate=rate)
+
+
+CATALOGUE = {
+    "accumulate": lambda: descending(gx.accumulate(gx.core.numerics.average, 0.5, start="first")),
+    "carry_rounding": lambda: gx.chain(gx.scale(-0.05), gx.carry_rounding()),
+    "chain": lambda: descending(gx.chain(), gx.chain(gx.identity())),
+    "identity": lambda: descending(gx.identity()),
+    "leafwise": lambda: descending(gx.leafwise(jnp.multiply, 2.0)),
+    "mix": lambda: descending(gx.mix(0.3, gx.scale_by_ema(), gx.identity())),
+    "parallel": lambda: descending(gx.parallel(jnp.add, gx.scale_by_ema(), gx.scale_by_ema(0.5))),
+    "ratio": lambda: dividing_by(gx.running_max()),
+    "recall": lambda: descending(gx.scale_by_ema(0.5), gx.scale(0), gx.recall("mean")),
+    "add_decayed_weights": lambda: descending(gx.add_decayed_weights(1e-3)),
+    "add_epsilon": lambda: dividing_by(gx.add_epsilon(0.5, eps_root=0.1)),
+    "bias_correction": lambda: descending(gx.bias_correction(0.5)),
+    "blend_with_past": lambda: descending(gx.blend_with_past(0.5, 0.3)),
+    "centre": lambda: dividing_by(gx.centre(debias=True), gx.running_rms(), gx.add_epsilon(1.0)),
+    "clip_by_global_norm": lambda: descending(gx.clip_by_global_norm(2.0)),
+    "debiased_ema": lambda: descending(gx.debiased_ema(0.5, nesterov=True)),
+    "running_max": lambda: dividing_by(gx.running_max(0.9)),
+    "running_norm": lambda: dividing_by(gx.running_norm(), rate=0.5),
+    "running_rms": lambda: dividing_by(gx.running_rms(debias=True)),
+    "running_sum": lambda: descending(gx.mix(0.02, gx.running_sum(), gx.identity()), rate=0.2),
+    "scale": lambda: descending(gx.scale(2)),
+    "scale_by_adam": lambda: descending(gx.scale_by_adam()),
+    "scale_by_ema": lambda: descending(gx.scale_by_ema(0.5, start="first")),
+    "scale_by_learning_rate": descending,
+    "scale_by_momentum": lambda: descending(gx.scale_by_momentum(0.5, nesterov=True)),
+    "scale_by_past_rms": lambda: descending(gx.scale_by_past_rms(0.5, 0.1), rate=0.03),
+    "scale_by_rms": lambda: descending(gx.scale_by_rms()),
+    "scale_by_sign": lambda: descending(gx.scale_by_sign()),
+    "scale_by_trust_ratio": lambda: descending(gx.scale_by_trust_ratio()),
+    "skip_nonfinite": lambda: gx.skip_nonfinite(gx.adam(0.05)),
+    "adabelief": lambda: gx.adabelief(0.05),
+    "adadelta": lambda: gx.adadelta(eps=1e-2),
+    "adagrad": lambda: gx.adagrad(0.5),
+    "adam": lambda: gx.adam(0.05),
+    "adamax": lambda: gx.adamax(0.05),
+    "adamw": lambda: gx.adamw(0.05),
+    "amsgrad": lambda: gx.amsgrad(0.05),
+    "lamb": lambda: gx.lamb(0.05),
+    "lion": lambda: gx.lion(0.02),
+    "nadam": lambda: gx.nadam(0.05),
+    "rmsprop": lambda: gx.rmsprop(0.02, centered=True, momentum=0.5),
+    "sgd": lambda: gx.sgd(0.05, 0.5),
+}
