@@ -22,7 +22,7 @@ def race(contestants, rounds=9, turn=0.05):
     calls = {}
     for name, fn in contestants.items():
         seconds(fn)
-        calls[name] = max(1, round(turn / seconds(fn, 2)))
+        calls[name] = max(1, round(turn / seconds(fn)))
     times = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, fn in contestants.items():

@@ -1,5 +1,6 @@
 """Gradient transformations for JAX that decompose, from momentum to Newton."""
 
+from gradtx import curvature
 from gradtx.core.algebra import (
     accumulate,
     carry_rounding,
@@ -13,6 +14,8 @@ from gradtx.core.algebra import (
 )
 from gradtx.core.leaves import apply_updates
 from gradtx.core.transformation import Transformation, recipe
+from gradtx.drivers.minimize import least_squares, minimize
+from gradtx.drivers.result import Result
 from gradtx.first_order.averages import (
     bias_correction,
     blend_with_past,
@@ -52,8 +55,13 @@ from gradtx.first_order.scaling import (
     scale_by_sign,
     scale_by_trust_ratio,
 )
+from gradtx.second_order.line_search import backtracking_search, wolfe_search
+from gradtx.second_order.newton import newton, newton_cg, scale_by_newton
+from gradtx.second_order.objective import value_and_grad_from_state, with_loss
+from gradtx.second_order.quasi_newton import bfgs, lbfgs, scale_by_bfgs, scale_by_lbfgs
 
 __all__ = [
+    "Result",
     "Transformation",
     "accumulate",
     "adabelief",
@@ -66,20 +74,28 @@ __all__ = [
     "add_epsilon",
     "amsgrad",
     "apply_updates",
+    "backtracking_search",
+    "bfgs",
     "bias_correction",
     "blend_with_past",
     "carry_rounding",
     "centre",
     "chain",
     "clip_by_global_norm",
+    "curvature",
     "debiased_ema",
     "identity",
     "lamb",
+    "lbfgs",
     "leafwise",
     "learning_rate",
+    "least_squares",
     "lion",
+    "minimize",
     "mix",
     "nadam",
+    "newton",
+    "newton_cg",
     "parallel",
     "ratio",
     "recall",
@@ -91,9 +107,12 @@ __all__ = [
     "running_sum",
     "scale",
     "scale_by_adam",
+    "scale_by_bfgs",
     "scale_by_ema",
+    "scale_by_lbfgs",
     "scale_by_learning_rate",
     "scale_by_momentum",
+    "scale_by_newton",
     "scale_by_past_rms",
     "scale_by_rms",
     "scale_by_sign",
@@ -101,4 +120,7 @@ __all__ = [
     "sgd",
     "skip_nonfinite",
     "step_count",
+    "value_and_grad_from_state",
+    "with_loss",
+    "wolfe_search",
 ]

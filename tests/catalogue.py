@@ -1,8 +1,15 @@
 """Every public transformation, built so that it goes downhill. The contract suite runs them all."""
 
+import jax
 import jax.numpy as jnp
 
 import gradtx as gx
+
+
+def bowl(params):
+    trained = [p for p in jax.tree.leaves(params) if jnp.issubdtype(p.dtype, jnp.inexact)]
+    errors = [p.astype(jnp.promote_types(p.dtype, "float32")) - 1 for p in trained]
+    return sum(((e * e.conj()).real * (1 + i / 2)).sum() for i, e in enumerate(errors)) / 2
 
 
 def descending(*stages, rate=0.05):
@@ -56,4 +63,14 @@ CATALOGUE = {
     "nadam": lambda: gx.nadam(0.05),
     "rmsprop": lambda: gx.rmsprop(0.02, centered=True, momentum=0.5),
     "sgd": lambda: gx.sgd(0.05, 0.5),
+    "backtracking_search": lambda: gx.chain(gx.scale(-1), gx.backtracking_search()),
+    "bfgs": gx.bfgs,
+    "lbfgs": gx.lbfgs,
+    "newton": gx.newton,
+    "newton_cg": gx.newton_cg,
+    "scale_by_bfgs": lambda: descending(gx.scale_by_bfgs(self_scaled=False), rate=0.2),
+    "scale_by_lbfgs": lambda: descending(gx.scale_by_lbfgs(3), rate=0.2),
+    "scale_by_newton": lambda: descending(gx.scale_by_newton(0.1)),
+    "with_loss": lambda: gx.with_loss(gx.lbfgs(), bowl),
+    "wolfe_search": lambda: gx.chain(gx.scale(-1), gx.wolfe_search()),
 }

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import gradtx
-from tests.catalogue import CATALOGUE
+from tests.catalogue import CATALOGUE, bowl
 from tests.support import descend, step_on
 
 
@@ -24,12 +24,6 @@ def make(request):
 
 def start():
     return {"w": jnp.array([[0.5, -0.3, 2.0], [1.5, 0.2, 0.4]]), "b": jnp.array([2.0, 0.25])}
-
-
-def bowl(params):
-    trained = [p for p in jax.tree.leaves(params) if jnp.issubdtype(p.dtype, jnp.inexact)]
-    errors = [p.astype(jnp.promote_types(p.dtype, "float32")) - 1 for p in trained]
-    return sum(((e * e.conj()).real * (1 + i / 2)).sum() for i, e in enumerate(errors)) / 2
 
 
 def test_catalogue_lists_every_public_transformation():

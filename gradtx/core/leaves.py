@@ -57,6 +57,11 @@ def fresh(leaf: Any, value: Any = 0, dtype: Any = None) -> jax.Array:
     return shard_alike(leaf, buffer)[1] if isinstance(leaf, jax.core.Tracer) else buffer
 
 
+def fresh_stack(leaf: jax.Array, count: int) -> jax.Array:
+    """`count` zero buffers along a new leading axis, each sharded as `leaf`."""
+    return jnp.broadcast_to(fresh(leaf), (count, *leaf.shape))
+
+
 class Layout:
     """Converts between a parameter tree and the plain list of its trainable leaves.
 
@@ -121,6 +126,11 @@ class Layout:
     def trainable(self) -> list[Any]:
         """The trainable leaves as they were given."""
         return [self.leaves[i] for i in self.active]
+
+    @property
+    def real_size(self) -> int:
+        """How many real numbers are trained."""
+        return sum(np.size(leaf) * (1 + np.iscomplexobj(leaf)) for leaf in self.trainable)
 
     @functools.cached_property
     def arrays(self) -> Leaves:

@@ -30,12 +30,12 @@ def carry_remainder(updates: Leaves, step: Step) -> Leaves:
 @jax.jit(static_argnums=2)
 def _split(wanted: jax.Array, param: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     # The update has the leaf's own dtype, so that a bare `param + update` keeps that dtype.
-    update = _round(_round(param + wanted, dtype) - param, dtype)
-    moved = _round(param + update, dtype) - param
+    update = round_to(round_to(param + wanted, dtype) - param, dtype)
+    moved = round_to(param + update, dtype) - param
     return cast(update, dtype), wanted - moved
 
 
-def _round(x: jax.Array, dtype: Any) -> jax.Array:
+def round_to(x: jax.Array, dtype: Any) -> jax.Array:
     """Round to the values of `dtype`. A cast there and back would be optimized away."""
     narrow, working = jnp.finfo(dtype), jnp.finfo(x.dtype)
     rounded = jax.lax.reduce_precision(x, working.nexp, narrow.nmant)

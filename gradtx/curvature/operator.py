@@ -1,0 +1,103 @@
+"""The curvature operator: Hessian and Gauss-Newton products, for solvers and diagnostics alike."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.leaves import Layout
+from gradtx.core.settings import Tree
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Product, Space, Vector
+
+Loss = Callable[[Vector], jax.Array]
+
+
+def scalar_loss(value: Any) -> jax.Array:
+    """Check what a loss returned."""
+    if not isinstance(value, jax.Array | int | float) and not hasattr(value, "dtype"):
+        raise TypeError(f"the loss must return a real scalar, not a {type(value).__name__}")
+    value = jnp.asarray(value)
+    if value.size != 1 or jnp.iscomplexobj(value):
+        raise TypeError(f"the loss must return a real scalar, not {jax.typeof(value).str_short()}")
+    return value.reshape(()).astype(jnp.result_type(value, float))
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every operation of a traced function, those in its loops and calls included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from equations(inner)
+
+
+def _reverse_only(fn: Callable, x: Vector) -> bool:
+    # Forward mode through `custom_vjp` traces without complaint, and fails only when compiled.
+    return any("custom_vjp" in e.primitive.name for e in equations(jax.make_jaxpr(fn)(x)))
+
+
+def hessian_product(loss: Loss, x: Vector) -> Product:
+    """`u -> H u` at `x`. The forward pass runs once, here, and not in each product."""
+    gradient = jax.jit(jax.grad(loss))
+    if _reverse_only(gradient, x):
+        pull = jax.vjp(gradient, x)[1]
+        return lambda u: pull(u)[0]
+    return jax.linearize(gradient, x)[1]
+
+
+def hessian_product_or_estimate(loss: Loss, x: Vector) -> Product:
+    """The same, but by differences of gradients for a loss that JAX can differentiate only once."""
+    try:
+        return hessian_product(loss, x)
+    except (ValueError, TypeError, NotImplementedError):
+        gradient = jax.grad(loss)
+
+    def product(u: Vector) -> Vector:
+        relative = v.peak(v.each(lambda a, b: a / jnp.maximum(abs(b), 1e-2), u, x))
+        h = v.epsilon(*x) ** (1 / 3) / v.nonzero(relative)
+        ahead, behind = (gradient(v.add_scaled(x, t, u)) for t in (h, -h))
+        return v.scaled(0.5 / h, v.difference(ahead, behind))
+
+    return product
+
+
+def jacobian_products(fn: Callable[[Vector], Vector], x: Vector) -> tuple[Vector, Product, Product]:
+    """`fn(x)`, `u -> J u` and `w -> Jᵀ w`."""
+    fn = jax.jit(fn)
+    if _reverse_only(fn, x):
+        out, pull = jax.vjp(fn, x)
+        push = jax.vjp(lambda w: pull(w)[0], v.zeros_like(out))[1]
+        return out, lambda u: push(u)[0], lambda w: pull(w)[0]
+    out, forward = jax.linearize(fn, x)
+    return out, forward, lambda w: jax.linear_transpose(forward, x)(w)[0]
+
+
+def gauss_newton(outputs: Callable, loss: Callable | None = None) -> Callable:
+    """The Gauss-Newton curvature `Jᵀ H J` of `loss(outputs(params, *args), *args)`.
+
+    `J` is the Jacobian of the outputs, and `H` the Hessian of the loss with respect to them, so a
+    convex loss gives no negative curvature. With no `loss`, it is half the sum of squared outputs.
+    The result is a function of `(params, *args)` that returns the product with a tree.
+
+    >>> curvature = gradtx.curvature.gauss_newton(lambda p: p**2 - 1)
+    >>> curvature(jnp.array(3.0))(jnp.array(1.0))
+    Array(36., dtype=float32)
+    >>> method = gradtx.newton_cg(curvature=curvature)
+    """
+
+    def at(params: Tree, *args: Any) -> Callable[[Tree], Tree]:
+        space = Space(Layout(params))
+        outer = Space(Layout(outputs(params, *args)))
+
+        def predict(x: Vector) -> Vector:
+            return outer.vector(outputs(space.params(x), *args), "the outputs")
+
+        out, push, pull = jacobian_products(predict, space.point)
+        middle: Product = list
+        if loss is not None:
+            middle = hessian_product(lambda y: scalar_loss(loss(outer.params(y), *args)), out)
+        return lambda u: space.tree(pull(middle(push(space.vector(u, "the vector")))))
+
+    return at

@@ -1,0 +1,1 @@
+"""The loops that run a transformation to a result."""

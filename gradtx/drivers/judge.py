@@ -1,0 +1,109 @@
+"""Decides whether a point where Newton's method has stopped is a minimum."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.numerics import norm
+from gradtx.drivers.result import CONVERGED, RUNNING, SEARCH_FAILED, UNBOUNDED
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Vector
+from gradtx.second_order.models import Curvature
+from gradtx.second_order.objective import Objective, Point
+from gradtx.second_order.trust_region import Outcome, free_entries
+
+# Each probe moves by a multiple of: a few ulps, the softest direction, and the Newton step.
+_PROBES = [(1, 0, 0), (-3, 0, 0), (8, 0, 0)] + [(0, t, 0) for t in (1e-2, -1e-2, 1e-4, -1e-4)]
+_PROBES += [(0, 0, 1)]
+
+
+class Verdict(NamedTuple):
+    status: jax.Array  # RUNNING if a probe found a lower point.
+    point: Point
+    noise: jax.Array  # The change in the loss that rounding can account for.
+    degenerate: jax.Array  # A plateau or valley, and the loss is not yet zero.
+    evaluations: jax.Array
+
+
+class _Findings(NamedTuple):
+    noise: jax.Array
+    lowest: Point
+    last: Point
+
+
+def judge(
+    objective: Objective,
+    start: Point,
+    curvature: Curvature,
+    outcome: Outcome,
+    reach: Vector,
+    floor: jax.Array,
+    wanted: jax.Array,
+) -> Verdict:
+    """Compare the decrease that remains with the measured rounding error of the loss."""
+    point, eps = outcome.point, objective.eps
+    resolution = objective.resolution(point.value)
+
+    def decide() -> Verdict:
+        soft, singular = curvature.model(free_entries(objective, point)).softest()
+        found = _probe(objective, point, reach, soft, outcome.first_step)
+        ulps = v.each(lambda d, x: eps * d * x, curvature.scale, point.x)
+        noise = 4 * (found.noise + resolution)
+        converged = outcome.remaining <= jnp.maximum(noise + 4 * v.dot(ulps, ulps), floor)
+        converged &= ~outcome.curves_down
+        # Down a slope with no curvature, the parameters grow until their rounding hides it.
+        ran_away = singular & (v.peak(point.x) > jnp.maximum(v.peak(start.x), 1) / (100 * eps))
+        status = jnp.where(ran_away, UNBOUNDED, jnp.where(converged, CONVERGED, SEARCH_FAILED))
+
+        # The last Newton step doubles the digits of the parameters, even where the loss cannot show it.
+        def steepness(at: Point) -> jax.Array:
+            return norm(v.each(jnp.divide, objective.projected_gradient(at), curvature.scale))
+
+        polished = converged & (found.last.value <= point.value + noise)
+        polished &= steepness(found.last) < steepness(point) / 2
+        final = found.last._replace(value=jnp.minimum(found.last.value, point.value))
+        escaped = found.lowest.value < point.value - jnp.maximum(noise, floor)
+
+        def matters(d: jax.Array, x: jax.Array, r: jax.Array) -> jax.Array:
+            return (r == 0) | (d * jnp.maximum(abs(x), r) > jnp.sqrt(noise))
+
+        flat = singular | ~v.everywhere(matters, curvature.scale, point.x, reach)
+        return Verdict(
+            jnp.int32(jnp.where(escaped & ~ran_away, RUNNING, status)),
+            v.select(escaped, found.lowest, v.select(polished, final, point)),
+            noise,
+            flat & (abs(point.value) > jnp.maximum(noise, eps**1.5 * (start.value - point.value))),
+            jnp.int32(len(_PROBES)),
+        )
+
+    undecided = Verdict(jnp.int32(RUNNING), point, resolution, jnp.array(False), jnp.int32(0))
+    return v.when(wanted, decide, undecided)
+
+
+def _probe(
+    objective: Objective, point: Point, reach: Vector, soft: Vector, newton: Vector
+) -> _Findings:
+    """Evaluate the loss nearby, to measure its noise and to catch what a quadratic cannot see."""
+    eps, x = objective.eps, point.x
+
+    def ulp(a: jax.Array, r: jax.Array, sign: jax.Array) -> jax.Array:
+        return eps * jnp.copysign(jnp.clip(r, abs(a), abs(a) / eps**0.5), sign)
+
+    ulps = v.each(ulp, x, reach, v.scattered(x))
+    stretch = v.peak(v.each(lambda d, a: d / jnp.maximum(abs(a), 1), soft, x))
+    soft = v.scaled(1 / v.nonzero(stretch), soft)
+
+    def visit(found: _Findings, weights: jax.Array) -> tuple[_Findings, None]:
+        a, b, c = weights
+        step = v.each(lambda u, s, n: a * u + b * s + jnp.where(c > 0, n, 0), ulps, soft, newton)
+        near = objective.at(objective.move(x, step))
+        # Over a few ulps the trapezoid rule is exact, so what it misses is rounding.
+        slope = v.each(lambda g, h: g / 2 + h / 2, point.gradient, near.gradient)
+        error = abs(near.value - point.value - v.dot(slope, v.difference(near.x, x)))
+        noise = jnp.where((a != 0) & near.finite, jnp.maximum(found.noise, error), found.noise)
+        lower = (b != 0) & near.finite & (near.value < found.lowest.value)
+        return _Findings(noise, v.select(lower, near, found.lowest), near), None
+
+    nothing = _Findings(jnp.zeros_like(point.value), point, point)
+    return jax.lax.scan(visit, nothing, jnp.array(_PROBES, objective.dtype))[0]

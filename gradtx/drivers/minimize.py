@@ -1,0 +1,199 @@
+"""`minimize` and `least_squares`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.algebra import Stage, chain
+from gradtx.core.calling import as_arrays, call_compiled
+from gradtx.core.label import Label
+from gradtx.core.leaves import Layout, is_narrow
+from gradtx.core.settings import Interval, Tree
+from gradtx.drivers.implicit import differentiable
+from gradtx.drivers.inputs import admits_a_value, as_bounds, as_start
+from gradtx.drivers.progress import Bar
+from gradtx.drivers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
+from gradtx.drivers.solver import DENSE_LIMIT, Plan, Run, solve
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Space, Vector
+from gradtx.second_order.levenberg_marquardt import levenberg_marquardt
+from gradtx.second_order.objective import Objective, Problem
+from gradtx.second_order.quasi_newton import bfgs, lbfgs
+
+
+class _Options(NamedTuple):
+    squares: bool
+    max_steps: int
+    has_aux: bool
+    history: bool | str
+    progress: bool
+
+
+def minimize(
+    fun: Callable,
+    params: Tree,
+    *,
+    args: tuple = (),
+    method: Stage | None = None,
+    max_steps: int = 2000,
+    bounds: tuple[Tree, Tree] | None = None,
+    has_aux: bool = False,
+    history: bool | Literal["params"] = False,
+    progress: bool = False,
+) -> Result:
+    """Find a local minimum of the deterministic loss `fun(params, *args)`.
+
+    It runs as one compiled loop, works under `jit`, `vmap` and `grad`, and has no tolerance: it
+    stops when the Hessian shows that the remaining decrease is below the loss's rounding error.
+
+    Args:
+        fun: returns a scalar, or with `has_aux` a scalar and anything else.
+        params: the start: a tree of arrays, a number, or a list of numbers.
+        args: more arguments for `fun`. New values of the same shapes compile nothing.
+        method: any gradtx or Optax transformation. By default `bfgs()` for up to 500 parameters
+            and `lbfgs()` beyond. When it stalls, Newton steps finish and check the run.
+        max_steps: the most steps to take.
+        bounds: `(lower, upper)`, each a scalar or a tree like `params`. `fun` is never called
+            outside them.
+        has_aux: whether `fun` has a second output, which the result gives at the solution.
+        history: record the loss at every step; with "params", the parameters too.
+        progress: show a progress bar.
+
+    >>> rosenbrock = lambda p: (1 - p[0]) ** 2 + 100 * (p[1] - p[0] ** 2) ** 2
+    >>> result = gradtx.minimize(rosenbrock, [-1.2, 1])
+    >>> print(result.status, result.params.round(4))
+    converged [1. 1.]
+    """
+    options = _Options(False, max_steps, has_aux, history, progress)
+    return _call(fun, params, args, bounds, method, options)
+
+
+def least_squares(
+    residuals: Callable,
+    params: Tree,
+    *,
+    args: tuple = (),
+    max_steps: int = 2000,
+    bounds: tuple[Tree, Tree] | None = None,
+    has_aux: bool = False,
+    history: bool | Literal["params"] = False,
+    progress: bool = False,
+) -> Result:
+    """Minimize half the sum of squares of `residuals(params, *args)`, an array or a tree of them.
+
+    The method is Levenberg-Marquardt in a scaled trust region. Past 1,000 parameters, or 30 million
+    entries, it never forms the Jacobian. Otherwise as `minimize`.
+
+    >>> t = jnp.linspace(0, 1, 20)
+    >>> misfit = lambda p, y: p["size"] * jnp.exp(-p["rate"] * t) - y
+    >>> result = gradtx.least_squares(misfit, {"size": 1, "rate": 1}, args=(5e4 * jnp.exp(-3 * t),))
+    >>> print(f"{result.params['size']:.0f} {result.params['rate']:.4f}")
+    50000 3.0000
+    """
+    options = _Options(True, max_steps, has_aux, history, progress)
+    return _call(residuals, params, args, bounds, None, options)
+
+
+def _call(
+    fun: Callable, params: Tree, args: Any, bounds: Any, method: Stage | None, options: _Options
+) -> Result:
+    if not callable(fun):
+        raise TypeError(f"the first argument must be a function of the parameters, not {fun!r}")
+    if isinstance(method, str):
+        raise TypeError(f"method must be a transformation such as gradtx.lbfgs(), not {method!r}")
+    if options.history not in (False, True, "params"):
+        raise ValueError(f'history must be False, True or "params", not {options.history!r}')
+    options = options._replace(max_steps=_STEPS.check("max_steps", options.max_steps))
+    params = as_start(params)
+    data = params, as_arrays(args if type(args) is tuple else (args,)), as_bounds(bounds, params)
+    result = call_compiled(_minimize, (fun,), (method, options), data)
+
+    if result.history and not isinstance(result.steps, jax.core.Tracer):
+        length = int(result.steps) + 1
+        result = result._replace(history=jax.tree.map(lambda x: x[:length], result.history))
+    if jax.tree.structure(result.params) != jax.tree.structure(params):
+        # Only arrays can leave a compiled function. Put the other leaves back.
+        keep = lambda old, new: old if new is None else new
+        result = result._replace(params=jax.tree.map(keep, params, result.params))
+    return result
+
+
+_STEPS = Interval(0, 2**31 - 1, integer=True)
+
+
+def _minimize(fun: Callable, method: Stage | None, options: _Options, data: tuple) -> Result:
+    params, args, bounds = data
+    given = Layout(params)
+    # Narrow parameters are solved for in float32 and rounded once, at the end.
+    space = Space(Layout(given.place(given.arrays, given.leaves)))
+    status = jnp.int32(RUNNING)
+    if bounds:
+        spread = lambda x, bound: jnp.broadcast_to(bound, x.shape)
+        bounds = tuple(v.each(spread, space.point, side) for side in bounds)
+        status = jnp.where(v.everywhere(admits_a_value, *bounds), status, BAD_BOUNDS)
+
+    def output(x: Vector) -> Tree:
+        out = fun(space.params(x), *args)
+        if options.has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+            raise TypeError("with has_aux=True the function must return a pair (loss, aux)")
+        return out[0] if options.has_aux else out
+
+    bar = Bar(options.max_steps) if options.progress else None
+
+    def run_from(
+        start: Vector, output: Callable, args: tuple, bounds: Any, status: jax.Array
+    ) -> Run:
+        at = Space(Layout(space.tree(start)))
+        of_params = lambda p: output(at.vector(p, "the parameters"))
+        objective = Objective(at, lambda p: reduce(of_params(p)), Problem(args, bounds))
+        plan = _plan(
+            method, levenberg_marquardt(of_params) if options.squares else None, at, options, bar
+        )
+        return solve(objective, plan, status)
+
+    reduce = _half_sum_of_squares if options.squares else lambda value: value
+    run = differentiable(run_from, output, reduce, space.point, args, bounds, status)
+    if bar:
+        jax.debug.callback(bar.close, run.steps)
+
+    solution, value = given.restore(space.join(run.best.x)), run.best.value
+    if any(map(is_narrow, given.trainable)):
+        value = jnp.reshape(reduce(output(space.vector(solution, "the solution"))), ())
+    history = None
+    if run.values is not None:
+        history = History(run.values, run.path and space.tree(run.path))
+    return Result(
+        jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, solution),
+        value,
+        run.status == CONVERGED,
+        Label(run.status, STATUSES),
+        run.steps,
+        run.evaluations,
+        fun(solution, *args)[1] if options.has_aux else None,
+        history,
+    )
+
+
+def _half_sum_of_squares(residuals: Tree) -> jax.Array:
+    vector = v.outputs_as_vector(residuals)
+    if not v.size(vector):
+        raise ValueError("the function returned no residuals")
+    return v.dot(vector, vector) / 2
+
+
+def _plan(
+    chosen: Stage | None, squares: Stage | None, space: Space, options: _Options, bar: Bar | None
+) -> Plan:
+    plan = functools.partial(
+        Plan, max_steps=options.max_steps, history=options.history, report=bar and bar.report
+    )
+    if chosen is not None:
+        return plan(chain(chosen), method_steps=options.max_steps, may_restart=False)
+    small = v.size(space.point) <= DENSE_LIMIT
+    # A short run is all the method's. A long one leaves room for Newton's method to take over.
+    share = options.max_steps // (3 if small and not squares else 2)
+    steps = min(options.max_steps, max(share, 200))
+    return plan(squares or (bfgs() if small else lbfgs()), method_steps=steps, may_restart=True)

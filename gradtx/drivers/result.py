@@ -1,0 +1,60 @@
+"""What the solvers return."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gradtx.core.label import Label
+from gradtx.core.settings import Tree
+
+STATUSES = "converged", "out of steps", "not finite", "unbounded", "search failed", "bad bounds"
+CONVERGED, OUT_OF_STEPS, NOT_FINITE, UNBOUNDED, SEARCH_FAILED, BAD_BOUNDS = range(len(STATUSES))
+RUNNING = -1
+
+
+class History(NamedTuple):
+    """The start and every step of a run. Under `jit` or `vmap`, NaN pads it to `max_steps + 1`."""
+
+    value: jax.Array
+    params: Tree | None
+
+
+class Result(NamedTuple):
+    """The outcome of `minimize` or `least_squares`.
+
+    Attributes:
+        params: the best finite point that the run found.
+        value: the loss there.
+        success: whether `status` is "converged".
+        status: why the run ended. It prints as a string and compares equal to it.
+        steps: the number of steps taken.
+        evaluations: of the loss with its gradient. Hessian products are not counted.
+        aux: the loss's second output at `params`, if `has_aux`.
+        history: a `History`, if asked for.
+    """
+
+    params: Tree
+    value: jax.Array
+    success: jax.Array
+    status: Label
+    steps: jax.Array
+    evaluations: jax.Array
+    aux: Any = None
+    history: History | None = None
+
+    def __repr__(self) -> str:
+        def show(x: Any) -> str:
+            if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
+                return str(x)
+            return np.array2string(np.asarray(x), threshold=12, edgeitems=2, precision=7)
+
+        fields = self._asdict()
+        shown = {name: show(fields[name]) for name in ("status", "value", "steps", "evaluations")}
+        shown["params"] = str(jax.tree.map(lambda x: _Plain(show(x)), self.params))
+        return "\n".join(f"{name:>11}: {text}" for name, text in shown.items())
+
+
+class _Plain(str):
+    def __repr__(self) -> str:
+        return str(self)

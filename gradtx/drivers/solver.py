@@ -1,0 +1,211 @@
+"""The one loop behind `minimize` and `least_squares`.
+
+The method runs until it stalls. A stall proves nothing, so Newton steps on the true Hessian then
+go on until `judge` finds that only rounding is left.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradtx.core.leaves import cast
+from gradtx.core.settings import Tree
+from gradtx.curvature.operator import hessian_product_or_estimate
+from gradtx.drivers.judge import judge
+from gradtx.drivers.result import CONVERGED, NOT_FINITE, OUT_OF_STEPS, RUNNING, UNBOUNDED
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Vector
+from gradtx.second_order.models import dense_hessian, matrix_free
+from gradtx.second_order.objective import Objective, Point, Problem, recall_or_evaluate, recorded
+from gradtx.second_order.trust_region import trust_step
+
+DENSE_LIMIT = 500
+
+
+class Plan(NamedTuple):
+    method: Any
+    max_steps: int
+    method_steps: int  # Newton steps take over after this many, stall or no stall.
+    may_restart: bool
+    history: bool | str
+    report: Callable | None  # Called on the host with the step and the loss.
+
+
+class Run(NamedTuple):
+    best: Point
+    reach: Vector  # The largest magnitude that each entry has had, up to 1.
+    steps: jax.Array
+    evaluations: jax.Array
+    status: jax.Array
+    values: jax.Array | None
+    path: Vector | None
+
+
+def solve(objective: Objective, plan: Plan, status: jax.Array) -> Run:
+    """Minimize from the objective's own point. `status` is RUNNING unless the input is bad."""
+    start = objective.at(objective.project(objective.space.point))
+
+    def blank(x: jax.Array) -> jax.Array:
+        return jnp.full((plan.max_steps + 1, *x.shape), jnp.nan, x.dtype).at[0].set(x)
+
+    run = Run(
+        best=start,
+        reach=v.each(lambda x: jnp.minimum(abs(x), 1), start.x),
+        steps=jnp.int32(0),
+        evaluations=jnp.int32(1),
+        status=jnp.int32(jnp.where((status == RUNNING) & ~start.finite, NOT_FINITE, status)),
+        values=blank(start.value) if plan.history else None,
+        path=[blank(x) for x in start.x] if plan.history == "params" else None,
+    )
+    run = _finish(objective, plan, start, _follow_method(objective, plan, run))
+    return run._replace(status=jnp.where(run.status == RUNNING, OUT_OF_STEPS, run.status))
+
+
+def _record(plan: Plan, run: Run, point: Point, evaluations: Any, show_best: bool) -> Run:
+    """Count a step to `point`, and end the run if that point is not finite or has run away."""
+    improved, steps = point.finite & (point.value <= run.best.value), run.steps + 1
+    largest = jnp.finfo(point.value.dtype)
+    ran_away = (point.value < -largest.max * largest.eps) | improved & (
+        v.peak(point.x) > largest.max**0.5
+    )
+    status = jnp.where(ran_away, UNBOUNDED, jnp.where(point.finite, run.status, NOT_FINITE))
+    best = v.select(improved, point, run.best)
+    shown = best if show_best else point
+    if plan.report:
+        jax.debug.callback(plan.report, steps, shown.value)
+    return Run(
+        best,
+        v.each(lambda old, x: jnp.fmax(old, jnp.minimum(abs(x), 1)), run.reach, point.x),
+        steps,
+        run.evaluations + jnp.int32(evaluations),
+        status,
+        None if run.values is None else run.values.at[steps].set(shown.value),
+        run.path and [rows.at[steps].set(x) for rows, x in zip(run.path, shown.x, strict=True)],
+    )
+
+
+def _follow_method(objective: Objective, plan: Plan, run: Run) -> Run:
+    space = objective.space
+    state = plan.method.init(space.tree(run.best.x))
+    # A search that fails resets its method and deserves one more try. Other methods may just be
+    # turning round.
+    patience = 2 if recorded(state) else 10
+
+    def loss(params: Tree) -> jax.Array:
+        return objective.loss(objective.project(space.vector(params, "the parameters")))
+
+    # Optax's line searches refuse a keyword argument that they do not know.
+    loss.problem = Problem(objective.args, objective.bounds)  # type: ignore[attr-defined]
+
+    def step(carry: tuple) -> tuple:
+        run, old, state, idle = carry
+        updates, state = plan.method.update(
+            space.tree(objective.projected_gradient(old)),
+            state,
+            space.tree(old.x),
+            value=old.value,
+            grad=space.tree(old.gradient),
+            value_fn=loss,
+        )
+        change = space.vector(updates, "the method's update")
+        x = objective.project(v.add_scaled(old.x, 1, change))
+        if record := recorded(state):
+            # Adding the search's own step back can miss its point, or a bound, by an ulp.
+            x = v.select(v.equal(change, v.difference(record["point"], old.x)), record["point"], x)
+            new, known = recall_or_evaluate(objective, x, record)
+            evaluations = record["evaluations"] + ~known
+        else:
+            new, evaluations = objective.at(x), 1 + optax.tree.get(state, "num_linesearch_steps", 0)
+        still = v.everywhere(lambda d, r: abs(d) <= objective.eps * r, change, run.reach)
+        still |= abs(new.value - old.value) <= objective.resolution(old.value)
+        return (
+            _record(plan, run, new, evaluations, False),
+            new,
+            state,
+            jnp.where(still, idle + 1, 0),
+        )
+
+    def moving(carry: tuple) -> jax.Array:
+        run, _, _, idle = carry
+        return (run.status == RUNNING) & (run.steps < plan.method_steps) & (idle < patience)
+
+    state = jax.tree.map(lambda x: cast(x, x.dtype), state)
+    return jax.lax.while_loop(moving, step, (run, run.best, state, jnp.int32(0)))[0]
+
+
+FIRST, RESTARTED, LAST = range(3)
+
+
+class _Newton(NamedTuple):
+    run: Run
+    point: Point
+    radius: jax.Array
+    least_remaining: jax.Array
+    idle: jax.Array
+    attempt: jax.Array
+
+
+def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
+    """Take Newton steps until there is a verdict.
+
+    A first attempt that ends on a plateau, or not at all, may have been led astray by the method.
+    If the plan allows, Newton's method then gets one run of its own from the start, and the lower
+    of the two ends is finished.
+    """
+    infinity = jnp.full_like(start.value, jnp.inf)
+    limits = jnp.stack([run.steps + max(200, plan.max_steps // 6), plan.max_steps - 10, 2**31 - 1])
+
+    def afresh(run: Run, point: Point, attempt: Any) -> _Newton:
+        return _Newton(run, point, infinity, infinity, jnp.int32(0), jnp.int32(attempt))
+
+    def step(old: _Newton) -> _Newton:
+        here, resolution = old.point, objective.resolution(old.point.value)
+        product = hessian_product_or_estimate(objective.loss, here.x)
+        if v.size(here.x) <= DENSE_LIMIT:
+            curvature = dense_hessian(here, product)
+        else:
+            curvature = matrix_free(here, product, 1e-4)
+        outcome = trust_step(objective, here, curvature, old.radius, jnp.array(False))
+        point, remaining = outcome.point, outcome.remaining
+        run = _record(plan, old.run, point, outcome.evaluations, True)
+
+        # A loss that tends to 0 at 0 shrinks until it underflows. Rounding of the sizes that the
+        # run has seen, in both the loss and the parameters, sets a nearer end.
+        blur = v.each(lambda d, r: objective.eps * d * r, curvature.scale, run.reach)
+        floor = jnp.minimum(objective.eps**2 * (start.value - point.value), v.dot(blur, blur))
+        progress = (here.value - point.value > resolution) | (
+            remaining < 0.75 * old.least_remaining
+        )
+        progress |= jnp.isfinite(outcome.radius) & (outcome.radius > old.radius)
+        idle = jnp.where(progress, 0, old.idle + 1)
+        ended = (remaining <= jnp.maximum(resolution / 100, floor)) & ~outcome.curves_down
+        ended |= (idle >= 3) | jnp.isinf(old.radius) & jnp.isinf(outcome.radius)
+        ended &= run.status == RUNNING
+
+        verdict = judge(objective, start, curvature, outcome, run.reach, floor, ended)
+        run = run._replace(evaluations=run.evaluations + verdict.evaluations)
+        settled = verdict.status != RUNNING
+        ahead = verdict.point.value <= run.best.value + verdict.noise
+        run = run._replace(best=v.select(ended & ahead, verdict.point, run.best))
+        radius = jnp.where(idle > 0, jnp.inf, outcome.radius)
+        least = jnp.minimum(old.least_remaining, remaining)
+        new = _Newton(run, point, radius, least, idle, old.attempt)
+        new = v.select(ended, afresh(run, verdict.point, old.attempt), new)
+
+        if plan.may_restart and v.size(here.x) <= DENSE_LIMIT:
+            overdue = run.steps >= limits[old.attempt]
+            doubtful = settled & ((verdict.status != CONVERGED) | verdict.degenerate) | overdue
+            restart = (old.attempt == FIRST) & doubtful & (run.steps < plan.max_steps - 20)
+            go_back = (old.attempt == RESTARTED) & (settled & ~ahead | overdue)
+            new = v.select(restart, afresh(run, start, RESTARTED), new)
+            new = v.select(go_back, afresh(run, run.best, LAST), new)
+            settled &= ~restart & ~go_back
+        return new._replace(run=run._replace(status=jnp.where(settled, verdict.status, run.status)))
+
+    def unsettled(newton: _Newton) -> jax.Array:
+        return (newton.run.status == RUNNING) & (newton.run.steps < plan.max_steps)
+
+    return jax.lax.while_loop(unsettled, step, afresh(run, run.best, FIRST)).run

@@ -1,0 +1,1 @@
+"""Linear algebra on vectors that are lists of real arrays."""

@@ -1,0 +1,174 @@
+"""Vectors as lists of real arrays. Nothing here joins the arrays, except `ravel`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.core.leaves import Layout, Leaves, cast, widen
+from gradtx.core.numerics import combine
+from gradtx.core.settings import Scalar, Tree
+
+Vector: TypeAlias = Leaves
+Product: TypeAlias = Callable[[Vector], Vector]
+
+# GPUs and TPUs multiply float32 matrices at lower precision unless asked.
+matmul = functools.partial(jnp.matmul, precision="highest")
+tensordot = functools.partial(jnp.tensordot, precision="highest")
+
+
+def split_complex(leaves: Leaves) -> Vector:
+    return [part for x in leaves for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
+
+
+class Space:
+    """The real vector space of a tree's trainable leaves. A complex leaf is two real ones."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+    @functools.cached_property
+    def point(self) -> Vector:
+        return split_complex(self.layout.arrays)
+
+    def split(self, leaves: Leaves) -> Vector:
+        pairs = zip(leaves, self.layout.arrays, strict=True)
+        return split_complex([cast(x, like.dtype) for x, like in pairs])
+
+    def join(self, vector: Vector) -> Leaves:
+        parts = iter(vector)
+        return [
+            jax.lax.complex(next(parts), next(parts)) if jnp.iscomplexobj(like) else next(parts)
+            for like in self.layout.arrays
+        ]
+
+    def params(self, vector: Vector) -> Tree:
+        """The whole parameter tree at a point."""
+        return self.layout.restore(self.join(vector))
+
+    def tree(self, vector: Vector) -> Tree:
+        """A direction as a tree, with `None` at the leaves that cannot be trained."""
+        return self.layout.place(self.join(vector))
+
+    def vector(self, tree: Tree, what: str) -> Vector:
+        return self.split(self.layout.pick(tree, what))
+
+
+def outputs_as_vector(tree: Tree) -> Vector:
+    return split_complex([widen(1.0 * jnp.asarray(x)) for x in jax.tree.leaves(tree)])
+
+
+def size(x: Vector) -> int:
+    return sum(leaf.size for leaf in x)
+
+
+def dtype_of(x: Vector) -> np.dtype:
+    """The dtype of scalars such as inner products."""
+    return jnp.result_type(jnp.float32, *x)
+
+
+def epsilon(*arrays: jax.Array) -> float:
+    """The relative resolution of the coarsest of the arrays."""
+    return max(float(jnp.finfo(x.dtype).eps) for x in arrays or [jnp.float32(0)])
+
+
+def each(fn: Callable, *vectors: Vector) -> Vector:
+    """Apply `fn` leaf by leaf, keeping the first vector's dtypes."""
+    return [cast(fn(*leaves), leaves[0].dtype) for leaves in zip(*vectors, strict=True)]
+
+
+def dot(a: Vector, b: Vector) -> jax.Array:
+    # Unlike `vdot`, this gathers no sharded array.
+    return combine(jnp.sum, [(x * y).sum() for x, y in zip(a, b, strict=True)], jnp.float32(0))
+
+
+def scaled(factor: Scalar, x: Vector) -> Vector:
+    return each(lambda a: factor * a, x)
+
+
+def add_scaled(x: Vector, factor: Scalar, y: Vector) -> Vector:
+    return each(lambda a, b: a + factor * b, x, y)
+
+
+def difference(a: Vector, b: Vector) -> Vector:
+    return each(jnp.subtract, a, b)
+
+
+def zeros_like(x: Vector) -> Vector:
+    return each(jnp.zeros_like, x)
+
+
+def everywhere(test: Callable, *vectors: Vector) -> jax.Array:
+    return combine(jnp.all, [test(*leaves).all() for leaves in zip(*vectors, strict=True)], True)
+
+
+def equal(a: Vector, b: Vector) -> jax.Array:
+    return everywhere(jnp.equal, a, b)
+
+
+def peak(x: Vector) -> jax.Array:
+    return combine(jnp.max, [abs(leaf).max() for leaf in x], jnp.float32(0))
+
+
+def select(condition: jax.Array, a: Any, b: Any) -> Any:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+
+
+def when(condition: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """Like `lax.cond`, but under `vmap` it still costs nothing if no member of the batch needs it."""
+    body = lambda _: (jnp.array(False), compute())
+    return jax.lax.while_loop(lambda carry: carry[0], body, (condition, otherwise))[1]
+
+
+def nonzero(x: jax.Array, otherwise: Scalar = 1) -> jax.Array:
+    """`x`, made safe to divide by."""
+    return jnp.where(x == 0, otherwise, x)
+
+
+def random_like(key: jax.Array, x: Vector, sample: Callable = jax.random.normal) -> Vector:
+    keys = jax.random.split(key, len(x))
+    return [sample(k, leaf.shape, leaf.dtype) for k, leaf in zip(keys, x, strict=True)]
+
+
+def scattered(x: Vector, seed: Scalar = 0) -> Vector:
+    """A fixed vector with entries spread over [-1, 1] and no pattern that a problem would share.
+
+    It compiles in a fraction of the time that `jax.random` takes.
+    """
+    vector, offset = [], 1
+    for leaf in x:
+        index = jax.lax.iota(jnp.uint32, leaf.size).reshape(leaf.shape) + np.uint32(offset % 2**32)
+        bits = index * np.uint32(0x9E3779B9) + jnp.uint32(seed) * np.uint32(0x632BE5AB)
+        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):  # MurmurHash3's finalizer.
+            bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+        vector.append(jnp.zeros_like(leaf) + (bits.astype(leaf.dtype) / 2.0**31 - 1))
+        offset += leaf.size
+    return vector
+
+
+def ravel(x: Vector) -> jax.Array:
+    return jnp.concatenate([leaf.ravel() for leaf in x] or [jnp.zeros(0, jnp.float32)])
+
+
+def unravel(flat: jax.Array, like: Vector) -> Vector:
+    parts = jnp.split(flat, np.cumsum([math.prod(leaf.shape) for leaf in like[:-1]], dtype=int))
+    return [cast(p.reshape(leaf.shape), leaf.dtype) for p, leaf in zip(parts, like, strict=False)]
+
+
+def dense(product: Product, like: Vector) -> jax.Array:
+    """The matrix of a linear map, with one row for each entry of `like`: its transpose."""
+    n = size(like)
+
+    def row(index: jax.Array) -> jax.Array:
+        return ravel(product(unravel(jnp.arange(n) == index, like)))
+
+    # Every row in flight holds its own copy of the function's intermediate values.
+    batches = -(-n // 32)
+    rows = jnp.arange(batches * -(-n // batches)).reshape(batches, -1)
+    if batches == 1:
+        return jax.vmap(row)(rows[0])
+    return jax.lax.map(jax.vmap(row), rows).reshape(rows.size, -1)[:n]

@@ -1,0 +1,139 @@
+"""Newton's method: the textbook step, and its safeguarded dense and Hessian-free forms."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.numerics import norm
+from gradtx.core.rule import Buffers, Rule, Step
+from gradtx.core.settings import NonNegative, Scalar, Tree
+from gradtx.core.transformation import recipe
+from gradtx.curvature.operator import hessian_product_or_estimate
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Product, Space
+from gradtx.second_order.models import Curvature, dense_hessian, matrix_free
+from gradtx.second_order.objective import Objective, Point, objective_of
+from gradtx.second_order.quasi_newton import check_dense
+from gradtx.second_order.trust_region import TrustRegion
+
+NEWTON_LIMIT = 5_000
+
+
+def _check_size(layout: Layout) -> None:
+    check_dense(layout.real_size, NEWTON_LIMIT, "Newton's method", "gradtx.newton_cg()")
+
+
+class NewtonStep(Rule):
+    damping: Scalar
+
+    def init(self, layout: Layout) -> Buffers:
+        _check_size(layout)
+        return ()
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        objective, start = objective_of(step, "scale_by_newton")
+        hessian = v.dense(hessian_product_or_estimate(objective.loss, start.x), start.x)
+        damped = hessian + self.damping * jnp.eye(len(hessian), dtype=hessian.dtype)
+        solution = jnp.linalg.solve(damped, v.ravel(objective.space.split(updates)))
+        return objective.space.join(v.unravel(solution, start.x))
+
+    @property
+    def uses_extras(self) -> bool:
+        return True
+
+
+@recipe
+def scale_by_newton(damping: NonNegative = 0.0) -> Rule:
+    """The textbook step `solve(H + damping * I, x)`. No state; n³ time, for n ≤ 5,000.
+
+    It is drawn to any point of zero gradient, saddles and maxima too; `newton()` is not. Needs
+    `params` and `value_fn`.
+
+    >>> tx, loss = gradtx.scale_by_newton(), lambda x: 2 * x**2
+    >>> tx.update(jax.grad(loss)(3.0), tx.init(3.0), 3.0, value_fn=loss)[0]
+    Array(3., dtype=float32)
+    """
+    return NewtonStep(damping)
+
+
+class Newton(TrustRegion):
+    def init(self, layout: Layout) -> Buffers:
+        _check_size(layout)
+        return super().init(layout)
+
+    def curvature(self, step: Step, objective: Objective, start: Point) -> Curvature:
+        return dense_hessian(start, hessian_product_or_estimate(objective.loss, start.x))
+
+
+@recipe
+def newton() -> Rule:
+    """Newton's method in a trust region, solved exactly. n³ time a step, for n ≤ 5,000.
+
+    It handles singular and indefinite Hessians, leaves a saddle even from exactly on it, and does
+    not depend on the units of the parameters. Needs `params` and a deterministic `value_fn`.
+    State: a point and a gradient.
+
+    >>> saddle = lambda p: p[0] ** 2 - p[1] ** 2 + p[1] ** 4 / 4
+    >>> print(f"{gradtx.minimize(saddle, [0, 0], method=gradtx.newton()).value:.4f}")
+    -1.0000
+    """
+    return Newton()
+
+
+class HessianFree(TrustRegion):
+    """Solves each model only as exactly as the progress so far warrants."""
+
+    def init(self, layout: Layout) -> Buffers:
+        yield from super().init(layout)
+        yield "steepest", jnp.zeros((), v.dtype_of(Space(layout).point))
+
+    def tolerance(self, step: Step, objective: Objective, start: Point) -> jax.Array:
+        key, slope = step.claim("steepest"), norm(objective.projected_gradient(start))
+        step.state[key] = jnp.fmax(step.state[key], slope)
+        return jnp.clip(jnp.sqrt(slope / v.nonzero(step.state[key])), 1e-4, 0.1)
+
+
+class NewtonCG(HessianFree):
+    preconditioner: Tree | Callable | None
+    operator: Callable | None
+
+    def curvature(self, step: Step, objective: Objective, start: Point) -> Curvature:
+        space = objective.space
+
+        def on_vectors(fn: Callable[[Tree], Tree], what: str) -> Product:
+            return lambda u: space.vector(fn(space.tree(u)), what)
+
+        if self.operator is None:
+            product = hessian_product_or_estimate(objective.loss, start.x)
+        else:
+            at_start = self.operator(space.params(start.x), *objective.args)
+            product = on_vectors(at_start, "the curvature's product")
+        precondition: Product = list
+        if callable(self.preconditioner):
+            precondition = on_vectors(self.preconditioner, "the preconditioner's result")
+        elif self.preconditioner is not None:
+            diagonal = step.layout.broadcast(self.preconditioner, "the preconditioner")
+            precondition = lambda r: space.split(v.each(jnp.divide, space.join(r), diagonal))
+        return matrix_free(start, product, self.tolerance(step, objective, start), precondition)
+
+
+@recipe
+def newton_cg(
+    preconditioner: Tree | Callable | None = None, curvature: Callable | None = None
+) -> Rule:
+    """Hessian-free Newton: conjugate gradients in a trust region. O(n) memory.
+
+    Needs `params` and a deterministic `value_fn`. State: a point and a gradient.
+
+    Args:
+        preconditioner: a positive estimate of the Hessian's diagonal, shaped like the parameters,
+            or a function that multiplies a tree by an estimate of the inverse Hessian.
+        curvature: a stand-in for the Hessian, such as `gradtx.curvature.gauss_newton(...)`.
+
+    >>> stiffness = jnp.array([1.0, 1e6])
+    >>> method = gradtx.newton_cg(preconditioner=stiffness)
+    >>> result = gradtx.minimize(lambda x: stiffness @ (x - 1) ** 2, [0, 0], method=method)
+    """
+    return NewtonCG(preconditioner, curvature)

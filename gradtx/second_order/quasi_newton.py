@@ -1,0 +1,239 @@
+"""BFGS and L-BFGS: inverse Hessians learned from how the gradient changes."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.algebra import Stage, chain
+from gradtx.core.leaves import Layout, Leaves, cast, fresh_stack
+from gradtx.core.numerics import binade, combine
+from gradtx.core.rule import Buffers, Rule, Step
+from gradtx.core.settings import Count
+from gradtx.core.transformation import Transformation, recipe
+from gradtx.first_order.scaling import scale
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Space, Vector, matmul, tensordot
+from gradtx.second_order.line_search import wolfe_search
+from gradtx.second_order.objective import fresh_vector
+
+BFGS_LIMIT = 10_000
+
+
+class _Secant(NamedTuple):
+    """A step and the change in the gradient, both divided by `unit` to keep squares in range."""
+
+    s: Vector
+    y: Vector
+    unit: jax.Array
+
+    @classmethod
+    def since(cls, memory: dict, x: Vector, gradient: Vector) -> "_Secant":
+        unit = v.peak(gradient)
+        inverse = binade(jnp.maximum(unit, memory["unit"]))[1]
+        s = v.each(lambda new, old: (new - old) * inverse, x, memory["point"])
+        y = v.each(lambda new, old: new * inverse - old * inverse, gradient, memory["gradient"])
+        return cls(s, y, unit)
+
+
+def _fresh_memory(layout: Layout) -> dict:
+    dtype = v.dtype_of(Space(layout).point)
+    scalars = {name: jnp.zeros((), dtype) for name in ("unit", "scale", "boost")}
+    return scalars | {"point": fresh_vector(layout), "gradient": fresh_vector(layout)}
+
+
+def _review(
+    old: dict, x: Vector, gradient: Vector, pair: _Secant, sy: jax.Array, yy: jax.Array
+) -> tuple[dict, jax.Array, jax.Array]:
+    """The new memory, whether to learn from the pair, and whether to forget all others.
+
+    `scale` is the multiple of the identity that the estimate starts from. It is zero until a
+    gradient has been seen; the first step then has length 1.
+    """
+    started = old["scale"] > 0
+    usable = started & (sy > 0) & (yy > 0) & jnp.isfinite(sy / yy) & jnp.isfinite(1 / sy)
+    # The parameters stand still when a search has failed.
+    stood_still = (sy == 0) & v.equal(x, old["point"])
+    first = jnp.where(yy > 0, binade(jnp.maximum(pair.unit, old["unit"]))[1] / jnp.sqrt(yy), 0)
+    # Where the loss curves down, the estimate learns nothing and its steps are too short.
+    curves_down = started & (sy <= 0) & ~stood_still
+    memory = {
+        "point": x,
+        "gradient": gradient,
+        "unit": pair.unit,
+        "scale": jnp.where(usable, sy / yy, jnp.where(started, old["scale"], first)),
+        "boost": jnp.where(curves_down, jnp.minimum(2 * old["boost"], 2**20), 1),
+    }
+    return memory, usable, stood_still
+
+
+class LimitedMemory(Rule):
+    size: int
+
+    def init(self, layout: Layout) -> Buffers:
+        x = Space(layout).point
+        square = lambda: jnp.zeros((self.size, self.size), v.dtype_of(x))
+        yield (
+            "lbfgs",
+            _fresh_memory(layout)
+            | {
+                "pairs": [fresh_stack(leaf, 2 * self.size) for leaf in x],  # s, y, s, y, ...
+                "slot": jnp.zeros((), jnp.int32),
+                "inverse_sy": square(),
+                "yy": square(),
+                "sy": jnp.zeros(self.size, v.dtype_of(x)),
+                "projections": jnp.zeros((self.size, 2), v.dtype_of(x)),
+            },
+        )
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        step.params("L-BFGS")
+        space, key = Space(step.layout), step.claim("lbfgs")
+        old, x, gradient = step.state[key], space.point, space.split(updates)
+        size = len(old["sy"])
+        slot, pair = old["slot"] % size, _Secant.since(old, x, gradient)
+        new = [jnp.stack(leaves) for leaves in zip(pair.s, pair.y, strict=True)]
+        pairs = v.each(
+            lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, 2 * slot, 0), old["pairs"], new
+        )
+
+        def project(stacks: Leaves, vector: Vector, rows: int) -> jax.Array:
+            terms = [tensordot(a, b, b.ndim) for a, b in zip(stacks, vector, strict=True)]
+            return combine(jnp.sum, terms, jnp.zeros(rows, jnp.float32))
+
+        # The history is read twice in all: here and in the last line. Its products with the new
+        # `y` are the change in its products with the gradient.
+        projections = project(pairs, gradient, 2 * size).reshape(size, 2)
+        sy, yy = project(new, pair.y, 2)
+        memory, usable, forget = _review(old, x, gradient, pair, sy, yy)
+        with_y = (projections - old["projections"]) * binade(jnp.maximum(pair.unit, old["unit"]))[1]
+
+        # Byrd, Nocedal and Schnabel's compact form. It needs the inverse of the matrix of s_i · y_j
+        # with i no later than j, which gains a column for the new pair and loses the oldest row.
+        others = (jnp.arange(size) != slot) & (old["sy"] > 0) & ~forget
+        here = (jnp.arange(size) == slot) & usable
+        with_y, kept = jnp.where(others[:, None], with_y, 0), others[:, None] & others
+        inverse = jnp.where(kept, old["inverse_sy"], 0)
+        column = jnp.where(here, 1, -matmul(inverse, with_y[:, 0])) / sy
+        inverse = jnp.where(here, column[:, None], inverse)
+        column = jnp.where(here, yy, with_y[:, 1])
+        gram = jnp.where(here, column[:, None], jnp.where(kept, old["yy"], 0))
+        gram = jnp.where(here[:, None], column, gram)
+        diagonal = jnp.where(here, sy, jnp.where(others, old["sy"], 0))
+
+        sg, yg = jnp.where(diagonal[:, None] > 0, projections, 0).T
+        a, gamma = matmul(inverse, sg), memory["scale"]
+        b = matmul(diagonal * a + gamma * (matmul(gram, a) - yg), inverse)
+        weights = memory["boost"] * jnp.stack([b, -gamma * a], axis=1).ravel()
+        gamma = memory["boost"] * gamma
+
+        step.state[key] = memory | {
+            "pairs": pairs,
+            "slot": (slot + usable) % size,
+            "inverse_sy": inverse,
+            "yy": gram,
+            "sy": diagonal,
+            "projections": projections,
+        }
+        combined = lambda g, stack: gamma * g + tensordot(cast(weights, g.dtype), stack, 1)
+        return space.join(v.each(combined, gradient, pairs))
+
+
+@recipe
+def scale_by_lbfgs(memory_size: Count = 10) -> Rule:
+    """Multiply by an inverse Hessian estimated from the last `memory_size` steps.
+
+    Needs `params` and a deterministic loss. Time and state: `2 * memory_size + 2` copies of the
+    parameters. Steps on which the loss did not curve upward are left out.
+
+    >>> tx = gradtx.chain(gradtx.scale_by_lbfgs(), gradtx.scale_by_learning_rate(0.5))
+    """
+    return LimitedMemory(memory_size)
+
+
+def check_dense(n: int, limit: int, method: str, instead: str) -> None:
+    if n > limit:
+        raise ValueError(
+            f"{method} keeps a dense matrix, so it takes at most {limit:,} parameters, "
+            f"not {n:,}: use {instead}"
+        )
+
+
+class Dense(Rule):
+    self_scaled: bool
+
+    def init(self, layout: Layout) -> Buffers:
+        check_dense(layout.real_size, BFGS_LIMIT, "BFGS", "gradtx.lbfgs()")
+        n, dtype = layout.real_size, v.dtype_of(Space(layout).point)
+        yield (
+            "bfgs",
+            _fresh_memory(layout)
+            | {
+                "inverse_hessian": jnp.zeros((max(n, 1),) * 2, dtype),
+                "decrement": jnp.zeros((), dtype),  # g · H g, or 0 while H has learned nothing.
+            },
+        )
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        step.params("BFGS")
+        space, key = Space(step.layout), step.claim("bfgs")
+        old, x, gradient = step.state[key], space.point, space.split(updates)
+        if not x:
+            return updates
+        pair = _Secant.since(old, x, gradient)
+        s, y, g = v.ravel(pair.s), v.ravel(pair.y), v.ravel(gradient)
+        sy = v.dot([s], [y])
+        memory, usable, forget = _review(old, x, gradient, pair, sy, v.dot([y], [y]))
+
+        learned = (old["decrement"] > 0) & ~forget
+        growth = jnp.ones_like(sy)
+        if self.self_scaled:
+            # s · H⁻¹ s / s · y, for a step along H g. Above 1, H was too small.
+            slope = v.dot(pair.s, old["gradient"])
+            ratio = slope / old["decrement"] * slope / sy
+            growth = jnp.where(usable & jnp.isfinite(ratio), jnp.maximum(ratio, 1), 1)
+        h = old["inverse_hessian"]
+        hy = jnp.where(learned, growth * matmul(h, y), memory["scale"] * y)
+        u = jnp.where(usable, s / sy, 0)
+        w = jnp.where(usable, (sy + v.dot([y], [hy])) / 2 * u - hy, 0)
+        h = jnp.where(learned, growth * h, memory["scale"] * jnp.eye(len(g), dtype=h.dtype))
+        h = h + (jnp.outer(u, w) + jnp.outer(w, u))
+
+        direction = matmul(h, g)
+        decrement = jnp.where(learned | usable, v.dot([g], [direction]), 0)
+        step.state[key] = memory | {"inverse_hessian": h, "decrement": decrement}
+        return space.join(v.unravel(memory["boost"] * direction, x))
+
+
+@recipe
+def scale_by_bfgs(self_scaled: bool = True) -> Rule:
+    """Multiply by the BFGS estimate of the inverse Hessian. Time and state: n², for n ≤ 10,000.
+
+    The `self_scaled` update first enlarges an estimate that the last step showed to be too small,
+    which plain BFGS is slow to correct. Needs `params` and a deterministic loss.
+
+    >>> tx = gradtx.chain(gradtx.scale_by_bfgs(), gradtx.scale(-1), gradtx.wolfe_search())
+    """
+    return Dense(self_scaled)
+
+
+@recipe
+def bfgs(*, self_scaled: bool = True, search: Stage | None = None) -> Transformation:
+    """BFGS with a line search, by default `wolfe_search()`. For up to 10,000 parameters.
+
+    >>> result = gradtx.minimize(lambda x: (x - 2) ** 2, 0, method=gradtx.bfgs())
+    """
+    return chain(
+        scale_by_bfgs(self_scaled), scale(-1), wolfe_search() if search is None else search
+    )
+
+
+@recipe
+def lbfgs(*, memory_size: Count = 10, search: Stage | None = None) -> Transformation:
+    """L-BFGS with a line search, by default `wolfe_search()`. For any number of parameters.
+
+    >>> result = gradtx.minimize(lambda x: (x - 2) ** 2, 0, method=gradtx.lbfgs(memory_size=20))
+    """
+    return chain(
+        scale_by_lbfgs(memory_size), scale(-1), wolfe_search() if search is None else search
+    )

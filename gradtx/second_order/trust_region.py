@@ -1,0 +1,135 @@
+"""One step of a trust-region method, on any quadratic model."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.numerics import combine
+from gradtx.core.rule import Buffers, Step
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Space, Vector
+from gradtx.second_order.models import Curvature, Proposal
+from gradtx.second_order.objective import Objective, Point, Search
+
+
+class Outcome(NamedTuple):
+    point: Point
+    radius: jax.Array  # For the next step. Infinite after a failure, so that it starts afresh.
+    remaining: jax.Array  # The least decrease that the model proved to be all there is.
+    curves_down: jax.Array
+    first_step: Vector  # The longest that was tried.
+    free: Vector | None
+    evaluations: jax.Array
+    done: jax.Array
+
+
+def free_entries(objective: Objective, point: Point) -> Vector | None:
+    """The 0/1 mask of entries that no bound holds against the gradient."""
+    return objective.bounds and objective.unblocked(point.x, v.scaled(-1, point.gradient))
+
+
+def trust_step(
+    objective: Objective, start: Point, curvature: Curvature, radius: jax.Array, skip: jax.Array
+) -> Outcome:
+    """Shrink the radius until the loss follows the model, or until only rounding is left."""
+    free = free_entries(objective, start)
+    fixed_model = None if objective.bounds else curvature.model(None)
+    resolution = objective.resolution(start.value)
+
+    def attempt(old: Outcome) -> Outcome:
+        proposal = (fixed_model or curvature.model(old.free)).propose(old.radius)
+        step, promised = proposal.step, proposal.decrease
+        if objective.bounds:
+            step, promised = _within_bounds(objective, start, curvature, proposal)
+        point = objective.at(objective.move(start.x, step))
+
+        # Where rounding hides the change in value, the gradients at both ends still tell it.
+        gained, moved = start.value - point.value, v.difference(point.x, start.x)
+        by_slope = -v.dot(v.each(lambda a, b: a / 2 + b / 2, start.gradient, point.gradient), moved)
+        hidden = (gained == 0) | (jnp.maximum(abs(gained), promised) <= 4 * resolution)
+        agreement = jnp.where(hidden, by_slope, gained) / promised
+        agreement = jnp.where(point.finite & (promised > 0), agreement, -jnp.inf)
+        accepted = (agreement > 1e-4) & (gained >= 0)
+
+        length = proposal.length
+        kept = jnp.where(jnp.isinf(old.radius), length, old.radius)
+        radius = jnp.where(agreement > 0.75, jnp.maximum(kept, 2 * length), kept)
+        radius = jnp.where(accepted & (agreement > 0.25), radius, length / 4)
+        exhausted = v.equal(point.x, start.x) | ~(proposal.decrease > resolution / 100)
+        exhausted |= hidden & (agreement > 0.25)
+
+        free = old.free
+        if free is not None:
+            # The step may push against a bound that the gradient does not. Fix those entries too.
+            free = v.each(jnp.multiply, free, objective.unblocked(start.x, proposal.step))
+            retry = ~v.equal(free, old.free) & ~(
+                accepted & (agreement > 0.75) & (promised > proposal.decrease / 2)
+            )
+            accepted, exhausted = accepted & ~retry, exhausted & ~retry
+            radius = jnp.where(retry, old.radius, radius)
+        done = accepted | exhausted | (old.evaluations >= 200)
+        return Outcome(
+            v.select(accepted, point, start),
+            jnp.where(done & ~accepted, jnp.inf, radius),
+            jnp.where(jnp.isinf(old.remaining), proposal.remaining, old.remaining),
+            proposal.curves_down,
+            v.select(old.evaluations == 0, step, old.first_step),
+            free,
+            old.evaluations + 1,
+            done,
+        )
+
+    unknown = jnp.full_like(radius, jnp.inf)
+    first = Outcome(
+        start, radius, unknown, jnp.array(False), v.zeros_like(start.x), free, jnp.int32(0), skip
+    )
+    return jax.lax.while_loop(lambda outcome: ~outcome.done, attempt, first)
+
+
+def _within_bounds(
+    objective: Objective, start: Point, curvature: Curvature, proposal: Proposal
+) -> tuple[Vector, jax.Array]:
+    """The step cut at the first bound or bent along all of them, whichever the model prefers."""
+    x, step = start.x, proposal.step
+    bent = v.difference(objective.project(v.add_scaled(x, 1, step)), x)
+    inside = v.each(lambda s, a, b: jnp.where((b == 0) | (a + s == a + b), 1, b / s), step, x, bent)
+    # A little further, so that the entry lands on its bound and not an ulp short of it.
+    share = jnp.minimum(
+        combine(jnp.min, [a.min() for a in inside], 1.0) * (1 + objective.eps**0.5), 1
+    )
+    cut = v.difference(objective.project(v.add_scaled(x, share, step)), x)
+
+    def decrease(s: Vector) -> jax.Array:
+        slope = v.add_scaled(objective.projected_gradient(start), 0.5, curvature.product(s))
+        return -v.dot(s, slope)
+
+    by_bending, by_cutting = decrease(bent), decrease(cut)
+    chosen = v.select(by_bending >= by_cutting, step, v.scaled(share, step))
+    return chosen, jnp.maximum(by_bending, by_cutting)
+
+
+class TrustRegion(Search):
+    """A trust-region method. A subclass says what the curvature is."""
+
+    def init(self, layout: Layout) -> Buffers:
+        yield from super().init(layout)
+        yield "radius", jnp.full((), jnp.inf, v.dtype_of(Space(layout).point))
+
+    def curvature(self, step: Step, objective: Objective, start: Point) -> Curvature:
+        raise NotImplementedError
+
+    def first_radius(self, start: Point, curvature: Curvature) -> jax.Array:
+        return jnp.full_like(start.value, jnp.inf)
+
+    def search(
+        self, updates: Leaves, step: Step, objective: Objective, start: Point, hopeless: jax.Array
+    ) -> tuple[Point, jax.Array]:
+        key, curvature = step.claim("radius"), self.curvature(step, objective, start)
+        if not start.x:
+            return start, jnp.int32(0)
+        radius = jnp.where(step.count == 0, self.first_radius(start, curvature), step.state[key])
+        outcome = trust_step(objective, start, curvature, radius, hopeless)
+        step.state[key] = outcome.radius
+        return outcome.point, outcome.evaluations
