@@ -16,7 +16,7 @@ from solvers import SOLVERS
 from timing import print_machine, race, row, seconds, table
 
 SUITES = {
-    "small": ("unconstrained", 1, 200, "trust-exact scipy-bfgs optax-lbfgs optimistix"),
+    "small": ("unconstrained", 1, 200, "trust-exact optax-lbfgs optimistix"),
     "large": ("unconstrained", 1000, 5000, "l-bfgs-b"),
     "bounded": ("bounded", 1, 5000, "l-bfgs-b"),
 }

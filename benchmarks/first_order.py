@@ -70,7 +70,7 @@ def one_pass(grads, buffers):
 def compare(make, grads):
     libraries = {"ours": gradtx, "peer": optax}
     jitted = {name: Run(lib, make, grads, True) for name, lib in libraries.items()}
-    first = race_cold(jitted)
+    first = race_cold(jitted, rounds=1 if len(grads) > 100 else 3)
     warm = race(jitted | {"floor": one_pass(grads, size(jitted["ours"].carry) // size(grads))})
     memory = [run.memory() for run in jitted.values()]
     eager = race({name: Run(lib, make, grads, False) for name, lib in libraries.items()}, 3)

@@ -59,6 +59,7 @@ from gradtx.second_order.line_search import backtracking_search, wolfe_search
 from gradtx.second_order.newton import newton, newton_cg, scale_by_newton
 from gradtx.second_order.objective import value_and_grad_from_state, with_loss
 from gradtx.second_order.quasi_newton import bfgs, lbfgs, scale_by_bfgs, scale_by_lbfgs
+from gradtx.second_order.tracking import track_sharpness
 
 __all__ = [
     "Result",
@@ -120,6 +121,7 @@ __all__ = [
     "sgd",
     "skip_nonfinite",
     "step_count",
+    "track_sharpness",
     "value_and_grad_from_state",
     "with_loss",
     "wolfe_search",

@@ -71,6 +71,7 @@ CATALOGUE = {
     "scale_by_bfgs": lambda: descending(gx.scale_by_bfgs(self_scaled=False), rate=0.2),
     "scale_by_lbfgs": lambda: descending(gx.scale_by_lbfgs(3), rate=0.2),
     "scale_by_newton": lambda: descending(gx.scale_by_newton(0.1)),
+    "track_sharpness": lambda: descending(gx.track_sharpness(20)),
     "with_loss": lambda: gx.with_loss(gx.lbfgs(), bowl),
     "wolfe_search": lambda: gx.chain(gx.scale(-1), gx.wolfe_search()),
 }

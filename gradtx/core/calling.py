@@ -3,7 +3,6 @@
 import functools
 import gc
 import inspect
-import numbers
 import types
 import zlib
 from collections import OrderedDict
@@ -11,8 +10,8 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 
 from gradtx.core.runner import hashable
 from gradtx.core.settings import Tree
@@ -21,23 +20,8 @@ _CACHE_SIZE = 64
 _cache: OrderedDict[Hashable, list] = OrderedDict()
 
 
-def is_number_list(node: Any) -> bool:
-    """Whether `node` is an array as people type it, such as `[[0, 1], [2, 3]]`."""
-    return (
-        type(node) is list
-        and bool(node)
-        and all(
-            isinstance(x, numbers.Number) or (is_number_list(x) and len(x) == np.size(node[0]) > 0)
-            for x in node
-        )
-        and len({np.shape(x) for x in node}) == 1
-    )
-
-
-def as_arrays(tree: Tree) -> Tree:
-    """Turn each list of numbers in `tree` into an array."""
-    convert = lambda x: jnp.asarray(x) if type(x) is list else x
-    return jax.tree.map(convert, tree, is_leaf=is_number_list)
+def is_transformation(node: Any) -> bool:
+    return isinstance(node, optax.GradientTransformation)
 
 
 def _is_data(leaf: Any) -> bool:
@@ -53,7 +37,7 @@ def call_compiled(body: Callable, functions: tuple, settings: tuple, data: Tree)
     the values that `functions` closed over when it first saw them, and a notebook changes those
     all the time.
     """
-    leaves, treedef = jax.tree.flatten(data)
+    leaves, treedef = jax.tree.flatten(data, is_leaf=is_transformation)
     arrays = [x if _is_data(x) else None for x in leaves]
     others = [None if _is_data(x) else x for x in leaves]
     key = body, treedef, *map(hashable, (*functions, *settings, *others))

@@ -1,6 +1,7 @@
 """The legal range of each kind of setting, written as an annotation that `recipe` enforces."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
@@ -29,6 +30,8 @@ class Interval:
         """Return `value` as a Python number or a wide array. Traced values pass unchecked."""
         if (value is None and self.optional) or (callable(value) and self.schedule):
             return value
+        if type(value) is (int if self.integer else float) and self.low < value < self.high:
+            return value
         if isinstance(value, jax.core.Tracer):
             return value if self.integer else value.astype(jnp.promote_types(value.dtype, "f4"))
         number = np.asarray(value)
@@ -53,13 +56,37 @@ class Interval:
         return f"{self.brackets[0]}{self.low:g}, {self.high:g}{self.brackets[1]}"
 
 
+def checker(fn: Callable) -> Callable[..., inspect.BoundArguments]:
+    """A function that binds arguments as `fn` would, and checks those annotated with a range."""
+    signature = inspect.signature(fn)
+    intervals = {
+        name: interval
+        for name, parameter in signature.parameters.items()
+        for interval in getattr(parameter.annotation, "__metadata__", ())
+        if isinstance(interval, Interval)
+    }
+
+    def check(*args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        try:
+            call = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{fn.__name__}(): {error}") from None
+        call.apply_defaults()
+        for name, interval in intervals.items():
+            call.arguments[name] = interval.check(name, call.arguments[name])
+        return call
+
+    return check
+
+
+COUNT = Interval(1, integer=True)
 Decay: TypeAlias = Annotated[Scalar, Interval(0, 1)]
 OptionalDecay: TypeAlias = Annotated[Scalar | None, Interval(0, 1, optional=True)]
 Fraction: TypeAlias = Annotated[Scalar, Interval(0, 1, "[]")]
 Real: TypeAlias = Annotated[Scalar, Interval(-math.inf, brackets="()")]
 NonNegative: TypeAlias = Annotated[Scalar, Interval(0)]
 Limit: TypeAlias = Annotated[Scalar, Interval(0, brackets="[]")]
-Count: TypeAlias = Annotated[int, Interval(1, integer=True)]
+Count: TypeAlias = Annotated[int, COUNT]
 Rate: TypeAlias = Annotated[Scalar | Callable, Interval(0, schedule=True, array=True)]
 OptionalRate: TypeAlias = Annotated[
     Scalar | Callable | None, Interval(0, schedule=True, array=True, optional=True)

@@ -13,7 +13,7 @@ import optax
 from gradtx.core.foreign import Foreign
 from gradtx.core.rule import Rule
 from gradtx.core.runner import Runner, hashable
-from gradtx.core.settings import Interval
+from gradtx.core.settings import checker
 
 P = ParamSpec("P")
 
@@ -131,23 +131,11 @@ def recipe(factory: Callable[P, Any]) -> Callable[P, Transformation]:
     >>> sign_descent(0.1), sign_descent(0.1) == sign_descent(0.1)
     (sign_descent(0.1), True)
     """
-    signature = inspect.signature(factory)
-    intervals = {
-        name: interval
-        for name, parameter in signature.parameters.items()
-        for interval in getattr(parameter.annotation, "__metadata__", ())
-        if isinstance(interval, Interval)
-    }
+    check = checker(factory)
 
     @functools.wraps(factory)
     def build(*args: P.args, **kwargs: P.kwargs) -> Transformation:
-        try:
-            call = signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{factory.__name__}(): {error}") from None
-        call.apply_defaults()
-        for name, interval in intervals.items():
-            call.arguments[name] = interval.check(name, call.arguments[name])
+        call = check(*args, **kwargs)
         made: Any = _Recipe(build, call, factory(*call.args, **call.kwargs))
         return Transformation(made.init, made.update)
 

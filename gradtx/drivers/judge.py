@@ -9,9 +9,9 @@ from gradtx.core.numerics import norm
 from gradtx.drivers.result import CONVERGED, RUNNING, SEARCH_FAILED, UNBOUNDED
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
-from gradtx.second_order.models import Curvature
+from gradtx.second_order.models import Curvature, Model
 from gradtx.second_order.objective import Objective, Point
-from gradtx.second_order.trust_region import Outcome, free_entries
+from gradtx.second_order.trust_region import Outcome
 
 # Each probe moves by a multiple of: a few ulps, the softest direction, and the Newton step.
 _PROBES = [(1, 0, 0), (-3, 0, 0), (8, 0, 0)] + [(0, t, 0) for t in (1e-2, -1e-2, 1e-4, -1e-4)]
@@ -32,10 +32,16 @@ class _Findings(NamedTuple):
     last: Point
 
 
+def runaway_status(point: Point) -> jax.Array:
+    """Why a run ended whose parameters grew without limit. A positive loss may well be bounded."""
+    return jnp.where(point.value < 0, UNBOUNDED, SEARCH_FAILED)
+
+
 def judge(
     objective: Objective,
     start: Point,
     curvature: Curvature,
+    model: Model,
     outcome: Outcome,
     reach: Vector,
     floor: jax.Array,
@@ -46,7 +52,7 @@ def judge(
     resolution = objective.resolution(point.value)
 
     def decide() -> Verdict:
-        soft, singular = curvature.model(free_entries(objective, point)).softest()
+        soft, singular = model.softest()
         found = _probe(objective, point, reach, soft, outcome.first_step)
         ulps = v.each(lambda d, x: eps * d * x, curvature.scale, point.x)
         noise = 4 * (found.noise + resolution)
@@ -54,7 +60,9 @@ def judge(
         converged &= ~outcome.curves_down
         # Down a slope with no curvature, the parameters grow until their rounding hides it.
         ran_away = singular & (v.peak(point.x) > jnp.maximum(v.peak(start.x), 1) / (100 * eps))
-        status = jnp.where(ran_away, UNBOUNDED, jnp.where(converged, CONVERGED, SEARCH_FAILED))
+        status = jnp.where(
+            ran_away, runaway_status(point), jnp.where(converged, CONVERGED, SEARCH_FAILED)
+        )
 
         # The last Newton step doubles the digits of the parameters, even where the loss cannot show it.
         def steepness(at: Point) -> jax.Array:

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.algebra import Stage, chain
-from gradtx.core.calling import as_arrays, call_compiled
+from gradtx.core.calling import call_compiled
+from gradtx.core.data import as_arrays, as_start
 from gradtx.core.label import Label
 from gradtx.core.leaves import Layout, is_narrow
 from gradtx.core.settings import Interval, Tree
+from gradtx.drivers.bounds import admits_a_value, as_bounds
 from gradtx.drivers.implicit import differentiable
-from gradtx.drivers.inputs import admits_a_value, as_bounds, as_start
 from gradtx.drivers.progress import Bar
 from gradtx.drivers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
 from gradtx.drivers.solver import DENSE_LIMIT, Plan, Run, solve
@@ -191,9 +192,9 @@ def _plan(
         Plan, max_steps=options.max_steps, history=options.history, report=bar and bar.report
     )
     if chosen is not None:
-        return plan(chain(chosen), method_steps=options.max_steps, may_restart=False)
+        return plan(chain(chosen), method_steps=options.max_steps, automatic=False)
     small = v.size(space.point) <= DENSE_LIMIT
     # A short run is all the method's. A long one leaves room for Newton's method to take over.
     share = options.max_steps // (3 if small and not squares else 2)
     steps = min(options.max_steps, max(share, 200))
-    return plan(squares or (bfgs() if small else lbfgs()), method_steps=steps, may_restart=True)
+    return plan(squares or (bfgs() if small else lbfgs()), method_steps=steps, automatic=True)

@@ -12,14 +12,22 @@ import jax.numpy as jnp
 import optax
 
 from gradtx.core.leaves import cast
+from gradtx.core.numerics import norm
 from gradtx.core.settings import Tree
 from gradtx.curvature.operator import hessian_product_or_estimate
-from gradtx.drivers.judge import judge
-from gradtx.drivers.result import CONVERGED, NOT_FINITE, OUT_OF_STEPS, RUNNING, UNBOUNDED
+from gradtx.drivers.judge import judge, runaway_status
+from gradtx.drivers.result import CONVERGED, NOT_FINITE, OUT_OF_STEPS, RUNNING, SEARCH_FAILED
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.second_order.models import dense_hessian, matrix_free
-from gradtx.second_order.objective import Objective, Point, Problem, recall_or_evaluate, recorded
+from gradtx.second_order.objective import (
+    Objective,
+    Point,
+    Problem,
+    give_up,
+    recall_or_evaluate,
+    recorded,
+)
 from gradtx.second_order.trust_region import trust_step
 
 DENSE_LIMIT = 500
@@ -29,7 +37,7 @@ class Plan(NamedTuple):
     method: Any
     max_steps: int
     method_steps: int  # Newton steps take over after this many, stall or no stall.
-    may_restart: bool
+    automatic: bool  # The driver chose the method, so it may hand over early and start again.
     history: bool | str
     report: Callable | None  # Called on the host with the step and the loss.
 
@@ -71,7 +79,9 @@ def _record(plan: Plan, run: Run, point: Point, evaluations: Any, show_best: boo
     ran_away = (point.value < -largest.max * largest.eps) | improved & (
         v.peak(point.x) > largest.max**0.5
     )
-    status = jnp.where(ran_away, UNBOUNDED, jnp.where(point.finite, run.status, NOT_FINITE))
+    status = jnp.where(
+        ran_away, runaway_status(point), jnp.where(point.finite, run.status, NOT_FINITE)
+    )
     best = v.select(improved, point, run.best)
     shown = best if show_best else point
     if plan.report:
@@ -92,7 +102,9 @@ def _follow_method(objective: Objective, plan: Plan, run: Run) -> Run:
     state = plan.method.init(space.tree(run.best.x))
     # A search that fails resets its method and deserves one more try. Other methods may just be
     # turning round.
-    patience = 2 if recorded(state) else 10
+    patience, slack = 2 if recorded(state) else 10, 1.0
+    if plan.automatic and v.size(run.best.x) <= DENSE_LIMIT:
+        patience, slack = 1, objective.eps**-0.25
 
     def loss(params: Tree) -> jax.Array:
         return objective.loss(objective.project(space.vector(params, "the parameters")))
@@ -102,6 +114,9 @@ def _follow_method(objective: Objective, plan: Plan, run: Run) -> Run:
 
     def step(carry: tuple) -> tuple:
         run, old, state, idle = carry
+        if record := recorded(state):
+            # Under `vmap`, finished runs go on executing. Their searches must not hold up the rest.
+            state = state | {"search": give_up(record, ~moving(carry))}
         updates, state = plan.method.update(
             space.tree(objective.projected_gradient(old)),
             state,
@@ -120,7 +135,7 @@ def _follow_method(objective: Objective, plan: Plan, run: Run) -> Run:
         else:
             new, evaluations = objective.at(x), 1 + optax.tree.get(state, "num_linesearch_steps", 0)
         still = v.everywhere(lambda d, r: abs(d) <= objective.eps * r, change, run.reach)
-        still |= abs(new.value - old.value) <= objective.resolution(old.value)
+        still |= abs(new.value - old.value) <= slack * objective.resolution(old.value)
         return (
             _record(plan, run, new, evaluations, False),
             new,
@@ -168,14 +183,14 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
             curvature = dense_hessian(here, product)
         else:
             curvature = matrix_free(here, product, 1e-4)
-        outcome = trust_step(objective, here, curvature, old.radius, jnp.array(False))
+        outcome, model = trust_step(objective, here, curvature, old.radius, ~unsettled(old))
         point, remaining = outcome.point, outcome.remaining
         run = _record(plan, old.run, point, outcome.evaluations, True)
 
         # A loss that tends to 0 at 0 shrinks until it underflows. Rounding of the sizes that the
         # run has seen, in both the loss and the parameters, sets a nearer end.
-        blur = v.each(lambda d, r: objective.eps * d * r, curvature.scale, run.reach)
-        floor = jnp.minimum(objective.eps**2 * (start.value - point.value), v.dot(blur, blur))
+        blur = v.each(lambda d, r: v.nonzero(d * r, jnp.inf), curvature.scale, run.reach)
+        floor = objective.eps**2 * jnp.minimum(start.value - point.value, v.least(blur) ** 2)
         progress = (here.value - point.value > resolution) | (
             remaining < 0.75 * old.least_remaining
         )
@@ -183,11 +198,17 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
         idle = jnp.where(progress, 0, old.idle + 1)
         ended = (remaining <= jnp.maximum(resolution / 100, floor)) & ~outcome.curves_down
         ended |= (idle >= 3) | jnp.isinf(old.radius) & jnp.isinf(outcome.radius)
-        ended &= run.status == RUNNING
+        # Once the step is tiny the loss's noise may already hide the rest, which is worth a look.
+        weighted = norm(v.each(jnp.multiply, curvature.scale, here.x))
+        close = remaining <= jnp.minimum(
+            objective.eps * weighted**2, objective.eps**0.5 * abs(here.value)
+        )
+        wanted = (ended | close) & unsettled(old) & (run.status == RUNNING)
 
-        verdict = judge(objective, start, curvature, outcome, run.reach, floor, ended)
+        verdict = judge(objective, start, curvature, model, outcome, run.reach, floor, wanted)
         run = run._replace(evaluations=run.evaluations + verdict.evaluations)
-        settled = verdict.status != RUNNING
+        ended = wanted & (ended | (verdict.status != SEARCH_FAILED))
+        settled = ended & (verdict.status != RUNNING)
         ahead = verdict.point.value <= run.best.value + verdict.noise
         run = run._replace(best=v.select(ended & ahead, verdict.point, run.best))
         radius = jnp.where(idle > 0, jnp.inf, outcome.radius)
@@ -195,7 +216,7 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
         new = _Newton(run, point, radius, least, idle, old.attempt)
         new = v.select(ended, afresh(run, verdict.point, old.attempt), new)
 
-        if plan.may_restart and v.size(here.x) <= DENSE_LIMIT:
+        if plan.automatic and v.size(here.x) <= DENSE_LIMIT:
             overdue = run.steps >= limits[old.attempt]
             doubtful = settled & ((verdict.status != CONVERGED) | verdict.degenerate) | overdue
             restart = (old.attempt == FIRST) & doubtful & (run.steps < plan.max_steps - 20)

@@ -1,5 +1,7 @@
 """Reads how far a run has come."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -44,14 +46,24 @@ def learning_rate(tx: Transformation, state: Tree) -> jax.Array:
     >>> print(gradtx.learning_rate(tx, tx.update(1.0, tx.init(0.0))[1]))
     0.25
     """
-    rules = list(rule_of(tx).walk())
-    rates = [rule.rate for rule in rules if isinstance(rule, LearningRate)]
+    rates = rates_of(tx, state)
     if len(rates) != 1:
         raise ValueError(
             f"expected one scale_by_learning_rate stage, but found {len(rates)}: "
             "pass the gradtx optimizer itself, not an Optax wrapper around it"
         )
-    count = step_count(state)
-    if any(isinstance(rule, Foreign) for rule in rules):  # It may hide a slower count of its own.
-        count = _counts(state)[0]
-    return jnp.asarray(rates[0].schedule(count) if isinstance(rates[0], Scheduled) else rates[0])
+    return rates[0]
+
+
+def rates_of(tx: Transformation, state: Tree) -> list[jax.Array]:
+    """The next rate of each learning-rate stage that `tx` shows."""
+    rules = list(rule_of(tx).walk())
+
+    def current(rate: Any) -> jax.Array:
+        if not isinstance(rate, Scheduled):
+            return jnp.asarray(rate)
+        # An Optax stage may hide a slower count than the chain's own.
+        wraps = any(isinstance(rule, Foreign) for rule in rules)
+        return jnp.asarray(rate.schedule(_counts(state)[0] if wraps else step_count(state)))
+
+    return [current(rule.rate) for rule in rules if isinstance(rule, LearningRate)]

@@ -18,6 +18,7 @@ class Solution(NamedTuple):
     interior: jax.Array  # Neither the radius nor negative curvature cut the iteration short.
     curves_down: jax.Array
     converged: jax.Array
+    direction: Vector  # The last one that was followed.
 
 
 class _Iterate(NamedTuple):
@@ -79,6 +80,7 @@ def conjugate_gradient(
             interior,
             curvature < 0,
             interior & (size <= tolerance**2),
+            it.direction,
         )
         direction = v.add_scaled(preconditioned, beta, it.direction)
         overlap, reach = beta * (it.overlap + stride * it.reach), size + beta**2 * it.reach
@@ -86,7 +88,7 @@ def conjugate_gradient(
 
     size, zero = v.dot(residual, direction), jnp.zeros_like(unit)
     start = Solution(
-        v.zeros_like(gradient), zero, zero, jnp.array(True), jnp.array(False), size == 0
+        v.zeros_like(gradient), zero, zero, jnp.array(True), jnp.array(False), size == 0, direction
     )
     first = _Iterate(start, residual, direction, size, zero, size, jnp.int32(0))
     end = jax.lax.while_loop(unfinished, advance, first).solution

@@ -114,6 +114,10 @@ def peak(x: Vector) -> jax.Array:
     return combine(jnp.max, [abs(leaf).max() for leaf in x], jnp.float32(0))
 
 
+def least(x: Vector) -> jax.Array:
+    return combine(jnp.min, [leaf.min() for leaf in x], jnp.inf)
+
+
 def select(condition: jax.Array, a: Any, b: Any) -> Any:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 
@@ -129,9 +133,15 @@ def nonzero(x: jax.Array, otherwise: Scalar = 1) -> jax.Array:
     return jnp.where(x == 0, otherwise, x)
 
 
-def random_like(key: jax.Array, x: Vector, sample: Callable = jax.random.normal) -> Vector:
-    keys = jax.random.split(key, len(x))
-    return [sample(k, leaf.shape, leaf.dtype) for k, leaf in zip(keys, x, strict=True)]
+def project(stacks: Leaves, x: Vector) -> jax.Array:
+    """The inner products of `x` with several vectors, whose leaves are stacked along axis 0."""
+    terms = [tensordot(stack, leaf, leaf.ndim) for stack, leaf in zip(stacks, x, strict=True)]
+    return combine(jnp.sum, terms, jnp.float32(0))
+
+
+def expand(weights: jax.Array, stacks: Leaves) -> Vector:
+    """The weighted sum of such vectors."""
+    return [tensordot(cast(weights, stack.dtype), stack, 1) for stack in stacks]
 
 
 def scattered(x: Vector, seed: Scalar = 0) -> Vector:
@@ -148,6 +158,14 @@ def scattered(x: Vector, seed: Scalar = 0) -> Vector:
         vector.append(jnp.zeros_like(leaf) + (bits.astype(leaf.dtype) / 2.0**31 - 1))
         offset += leaf.size
     return vector
+
+
+def check_dense(n: int, limit: int, method: str, instead: str) -> None:
+    if n > limit:
+        raise ValueError(
+            f"{method} keeps a dense matrix, so it takes at most {limit:,} parameters, "
+            f"not {n:,}: use {instead}"
+        )
 
 
 def ravel(x: Vector) -> jax.Array:

@@ -125,12 +125,14 @@ def dense_hessian(point: Point, product: Product) -> Curvature:
 
 
 def dense_jacobian(
-    point: Point, residuals: Vector, push: Product, least_scale: Vector
+    point: Point, residuals: Vector, push: Product, rescale: Callable[[jax.Array], jax.Array]
 ) -> Curvature:
-    """The Gauss-Newton model, from the Jacobian itself: `JᵀJ` would lose half the digits."""
+    """The Gauss-Newton model, from the Jacobian itself: `JᵀJ` would lose half the digits.
+
+    `rescale` turns the norms of the Jacobian's columns into the entries' units.
+    """
     columns = v.dense(push, point.x)
-    scale = jnp.maximum(jax.vmap(lambda column: norm([column]))(columns), v.ravel(least_scale))
-    scale, n = v.nonzero(scale), len(columns)
+    scale, n = v.nonzero(rescale(jax.vmap(lambda column: norm([column]))(columns))), len(columns)
     joined = jnp.vstack([columns / scale[:, None], v.ravel(residuals)]).T
     triangle = jnp.linalg.qr(jnp.pad(joined, ((0, max(n + 1 - len(joined), 0)), (0, 0))), mode="r")
     factor, target = triangle[:n, :n], triangle[:n, n]
@@ -171,7 +173,7 @@ class Krylov(NamedTuple):
         found = conjugate_gradient(
             self.product, self.arbitrary, 1e-4, 30, jnp.inf, self.precondition
         )
-        return found.step, ~found.interior
+        return v.select(found.interior, found.step, found.direction), ~found.interior
 
 
 def matrix_free(

@@ -15,14 +15,13 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space
 from gradtx.second_order.models import Curvature, dense_hessian, matrix_free
 from gradtx.second_order.objective import Objective, Point, objective_of
-from gradtx.second_order.quasi_newton import check_dense
 from gradtx.second_order.trust_region import TrustRegion
 
 NEWTON_LIMIT = 5_000
 
 
 def _check_size(layout: Layout) -> None:
-    check_dense(layout.real_size, NEWTON_LIMIT, "Newton's method", "gradtx.newton_cg()")
+    v.check_dense(layout.real_size, NEWTON_LIMIT, "Newton's method", "gradtx.newton_cg()")
 
 
 class NewtonStep(Rule):
@@ -33,11 +32,12 @@ class NewtonStep(Rule):
         return ()
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
-        objective, start = objective_of(step, "scale_by_newton")
-        hessian = v.dense(hessian_product_or_estimate(objective.loss, start.x), start.x)
+        objective = objective_of(step, "scale_by_newton")
+        x = objective.space.point
+        hessian = v.dense(hessian_product_or_estimate(objective.loss, x), x)
         damped = hessian + self.damping * jnp.eye(len(hessian), dtype=hessian.dtype)
         solution = jnp.linalg.solve(damped, v.ravel(objective.space.split(updates)))
-        return objective.space.join(v.unravel(solution, start.x))
+        return objective.space.join(v.unravel(solution, x))
 
     @property
     def uses_extras(self) -> bool:

@@ -89,8 +89,8 @@ class Objective:
         return v.each(lambda g, keep: jnp.where(keep, g, 0), point.gradient, free)
 
 
-def objective_of(step: Step, purpose: str) -> tuple[Objective, Point]:
-    """The loss behind an update and its current point, from Optax's keyword arguments."""
+def objective_of(step: Step, purpose: str) -> Objective:
+    """The loss behind an update, from Optax's keyword arguments."""
     step.params(purpose)
     extras, value_fn = step.extras, step.extras.get("value_fn")
     if value_fn is None:
@@ -107,13 +107,15 @@ def objective_of(step: Step, purpose: str) -> tuple[Objective, Point]:
     names = list(inspect.signature(value_fn).parameters)[1:]
     kwargs = {name: extras[name] for name in names if name in extras}
     problem = getattr(value_fn, "problem", Problem(tuple(kwargs.values())))
-    objective = Objective(Space(step.layout), lambda p: value_fn(p, **kwargs), problem)
+    return Objective(Space(step.layout), lambda p: value_fn(p, **kwargs), problem)
 
+
+def _current_point(objective: Objective, extras: dict) -> Point:
     x = objective.space.point
     if extras.get("value") is None or extras.get("grad") is None:
-        return objective, objective.at(x)
+        return objective.at(x)
     gradient = objective.space.vector(extras["grad"], "grad")
-    return objective, Point(x, cast(extras["value"], objective.dtype).reshape(()), gradient)
+    return Point(x, cast(extras["value"], objective.dtype).reshape(()), gradient)
 
 
 def fresh_vector(layout: Layout) -> Vector:
@@ -144,7 +146,8 @@ class Search(Rule):
         raise NotImplementedError
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
-        objective, start = objective_of(step, "a line search or trust region")
+        objective = objective_of(step, "a line search or trust region")
+        start = _current_point(objective, step.extras)
         key = step.claim("search")
         record = step.state[key]
         identity = jnp.uint32(0)
@@ -198,6 +201,11 @@ def _fingerprint(fun: Callable, params: Tree) -> jax.Array:
 def recorded(state: Tree) -> dict | None:
     """The record of the search in a gradtx state, if it has one."""
     return state.get("search") if isinstance(state, dict) else None
+
+
+def give_up(record: dict, condition: jax.Array) -> dict:
+    """A record that makes the next search from its point cost nothing."""
+    return record | {"failures": jnp.where(condition, 2, record["failures"])}
 
 
 def value_and_grad_from_state(fun: Callable) -> Callable:

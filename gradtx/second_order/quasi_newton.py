@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.algebra import Stage, chain
-from gradtx.core.leaves import Layout, Leaves, cast, fresh_stack
-from gradtx.core.numerics import binade, combine
+from gradtx.core.leaves import Layout, Leaves, fresh_stack
+from gradtx.core.numerics import binade
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Count
 from gradtx.core.transformation import Transformation, recipe
 from gradtx.first_order.scaling import scale
 from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import Space, Vector, matmul, tensordot
+from gradtx.linalg.vectors import Space, Vector, matmul
 from gradtx.second_order.line_search import wolfe_search
 from gradtx.second_order.objective import fresh_vector
 
@@ -90,6 +90,8 @@ class LimitedMemory(Rule):
         step.params("L-BFGS")
         space, key = Space(step.layout), step.claim("lbfgs")
         old, x, gradient = step.state[key], space.point, space.split(updates)
+        if not x:
+            return updates
         size = len(old["sy"])
         slot, pair = old["slot"] % size, _Secant.since(old, x, gradient)
         new = [jnp.stack(leaves) for leaves in zip(pair.s, pair.y, strict=True)]
@@ -97,14 +99,10 @@ class LimitedMemory(Rule):
             lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, 2 * slot, 0), old["pairs"], new
         )
 
-        def project(stacks: Leaves, vector: Vector, rows: int) -> jax.Array:
-            terms = [tensordot(a, b, b.ndim) for a, b in zip(stacks, vector, strict=True)]
-            return combine(jnp.sum, terms, jnp.zeros(rows, jnp.float32))
-
         # The history is read twice in all: here and in the last line. Its products with the new
         # `y` are the change in its products with the gradient.
-        projections = project(pairs, gradient, 2 * size).reshape(size, 2)
-        sy, yy = project(new, pair.y, 2)
+        projections = v.project(pairs, gradient).reshape(size, 2)
+        sy, yy = v.project(new, pair.y)
         memory, usable, forget = _review(old, x, gradient, pair, sy, yy)
         with_y = (projections - old["projections"]) * binade(jnp.maximum(pair.unit, old["unit"]))[1]
 
@@ -135,8 +133,7 @@ class LimitedMemory(Rule):
             "sy": diagonal,
             "projections": projections,
         }
-        combined = lambda g, stack: gamma * g + tensordot(cast(weights, g.dtype), stack, 1)
-        return space.join(v.each(combined, gradient, pairs))
+        return space.join(v.add_scaled(v.expand(weights, pairs), gamma, gradient))
 
 
 @recipe
@@ -151,19 +148,11 @@ def scale_by_lbfgs(memory_size: Count = 10) -> Rule:
     return LimitedMemory(memory_size)
 
 
-def check_dense(n: int, limit: int, method: str, instead: str) -> None:
-    if n > limit:
-        raise ValueError(
-            f"{method} keeps a dense matrix, so it takes at most {limit:,} parameters, "
-            f"not {n:,}: use {instead}"
-        )
-
-
 class Dense(Rule):
     self_scaled: bool
 
     def init(self, layout: Layout) -> Buffers:
-        check_dense(layout.real_size, BFGS_LIMIT, "BFGS", "gradtx.lbfgs()")
+        v.check_dense(layout.real_size, BFGS_LIMIT, "BFGS", "gradtx.lbfgs()")
         n, dtype = layout.real_size, v.dtype_of(Space(layout).point)
         yield (
             "bfgs",

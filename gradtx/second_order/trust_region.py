@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.leaves import Layout, Leaves
-from gradtx.core.numerics import combine
 from gradtx.core.rule import Buffers, Step
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector
-from gradtx.second_order.models import Curvature, Proposal
+from gradtx.second_order.models import Curvature, Model, Proposal
 from gradtx.second_order.objective import Objective, Point, Search
 
 
@@ -25,21 +24,16 @@ class Outcome(NamedTuple):
     done: jax.Array
 
 
-def free_entries(objective: Objective, point: Point) -> Vector | None:
-    """The 0/1 mask of entries that no bound holds against the gradient."""
-    return objective.bounds and objective.unblocked(point.x, v.scaled(-1, point.gradient))
-
-
 def trust_step(
     objective: Objective, start: Point, curvature: Curvature, radius: jax.Array, skip: jax.Array
-) -> Outcome:
+) -> tuple[Outcome, Model]:
     """Shrink the radius until the loss follows the model, or until only rounding is left."""
-    free = free_entries(objective, start)
-    fixed_model = None if objective.bounds else curvature.model(None)
+    free = objective.bounds and objective.unblocked(start.x, v.scaled(-1, start.gradient))
+    model = curvature.model(free)
     resolution = objective.resolution(start.value)
 
     def attempt(old: Outcome) -> Outcome:
-        proposal = (fixed_model or curvature.model(old.free)).propose(old.radius)
+        proposal = (curvature.model(old.free) if objective.bounds else model).propose(old.radius)
         step, promised = proposal.step, proposal.decrease
         if objective.bounds:
             step, promised = _within_bounds(objective, start, curvature, proposal)
@@ -85,7 +79,7 @@ def trust_step(
     first = Outcome(
         start, radius, unknown, jnp.array(False), v.zeros_like(start.x), free, jnp.int32(0), skip
     )
-    return jax.lax.while_loop(lambda outcome: ~outcome.done, attempt, first)
+    return jax.lax.while_loop(lambda outcome: ~outcome.done, attempt, first), model
 
 
 def _within_bounds(
@@ -96,9 +90,7 @@ def _within_bounds(
     bent = v.difference(objective.project(v.add_scaled(x, 1, step)), x)
     inside = v.each(lambda s, a, b: jnp.where((b == 0) | (a + s == a + b), 1, b / s), step, x, bent)
     # A little further, so that the entry lands on its bound and not an ulp short of it.
-    share = jnp.minimum(
-        combine(jnp.min, [a.min() for a in inside], 1.0) * (1 + objective.eps**0.5), 1
-    )
+    share = jnp.minimum(v.least(inside) * (1 + objective.eps**0.5), 1)
     cut = v.difference(objective.project(v.add_scaled(x, share, step)), x)
 
     def decrease(s: Vector) -> jax.Array:
@@ -130,6 +122,6 @@ class TrustRegion(Search):
         if not start.x:
             return start, jnp.int32(0)
         radius = jnp.where(step.count == 0, self.first_radius(start, curvature), step.state[key])
-        outcome = trust_step(objective, start, curvature, radius, hopeless)
+        outcome, _ = trust_step(objective, start, curvature, radius, hopeless)
         step.state[key] = outcome.radius
         return outcome.point, outcome.evaluations

@@ -1,45 +1,14 @@
-"""Turns a start and bounds, as people type them, into arrays."""
+"""Checks bounds, and spreads them over the parameter tree."""
 
-import numbers
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.calling import is_number_list
-from gradtx.core.leaves import Layout, is_trainable
+from gradtx.core.data import is_typed_array
+from gradtx.core.leaves import Layout
 from gradtx.core.settings import Tree
 from gradtx.linalg.vectors import Vector
-
-
-def _is_typed_array(node: Any) -> bool:
-    if type(node) is tuple and all(isinstance(x, numbers.Number) for x in node):
-        node = list(node)
-    return is_number_list(node)
-
-
-def as_start(params: Tree) -> Tree:
-    """Numbers and lists of numbers become float arrays. So do integer arrays, if there is no other."""
-    if isinstance(params, jax.Array) and is_trainable(params):
-        return params
-
-    def convert(node: Any) -> Any:
-        if _is_typed_array(node) or type(node) is int:
-            return 1.0 * np.asarray(node)
-        if type(node) is dict:
-            return {key: convert(value) for key, value in node.items()}
-        if type(node) in (list, tuple):
-            return type(node)(map(convert, node))
-        return type(node)(*map(convert, node)) if hasattr(node, "_fields") else node
-
-    params = convert(params)
-    if not any(map(is_trainable, jax.tree.leaves(params))):
-        is_integer = lambda x: hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.integer)
-        params = jax.tree.map(lambda x: 1.0 * x if is_integer(x) else x, params)
-    if not any(map(is_trainable, jax.tree.leaves(params))):
-        raise ValueError(f"the start has no numbers to optimize: {params!r}")
-    return params
 
 
 def as_bounds(bounds: Any, params: Tree) -> tuple[Vector, Vector] | None:
@@ -52,7 +21,7 @@ def as_bounds(bounds: Any, params: Tree) -> tuple[Vector, Vector] | None:
         )
     layout = Layout(params)
     is_array = lambda node: (
-        _is_typed_array(node)
+        is_typed_array(node)
         or (type(node) is list and len(layout.leaves) == 1 and layout.treedef.num_nodes == 1)
     )
     sides = []

@@ -1,0 +1,76 @@
+"""Turns parameters and data, as people type them, into arrays."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.core.leaves import is_trainable
+from gradtx.core.settings import Tree
+
+
+def _list_shape(node: Any) -> tuple | None:
+    if type(node) is not list:
+        return () if isinstance(node, numbers.Number) else None
+    shapes = set(map(_list_shape, node))
+    return (len(node), *shapes.pop()) if len(shapes) == 1 and None not in shapes else None  # type: ignore[misc]
+
+
+def is_number_list(node: Any) -> bool:
+    """Whether `node` is an array as people type it, such as `[[0, 1], [2, 3]]`."""
+    return bool(_list_shape(node))
+
+
+def as_arrays(tree: Tree) -> Tree:
+    """Turn each list of numbers in `tree` into an array."""
+    convert = lambda x: np.asarray(x) if type(x) is list else x
+    return jax.tree.map(convert, tree, is_leaf=lambda x: is_number_list(x) or hasattr(x, "init"))
+
+
+def is_typed_array(node: Any) -> bool:
+    if type(node) is tuple and all(isinstance(x, numbers.Number) for x in node):
+        node = list(node)
+    return is_number_list(node)
+
+
+def as_start(params: Tree) -> Tree:
+    """Numbers and lists of them become float arrays. So do integer arrays, if there is no other."""
+    if isinstance(params, jax.Array) and is_trainable(params):
+        return params
+
+    def convert(node: Any) -> Any:
+        if is_typed_array(node) or type(node) is int:
+            return 1.0 * np.asarray(node)
+        if type(node) is dict:
+            return {key: convert(value) for key, value in node.items()}
+        if type(node) in (list, tuple):
+            return type(node)(map(convert, node))
+        return type(node)(*map(convert, node)) if hasattr(node, "_fields") else node
+
+    params = convert(params)
+    if not any(map(is_trainable, jax.tree.leaves(params))):
+        is_integer = lambda x: hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.integer)
+        params = jax.tree.map(lambda x: 1.0 * x if is_integer(x) else x, params)
+    if not any(map(is_trainable, jax.tree.leaves(params))):
+        raise ValueError(f"the start has no numbers to optimize: {params!r}")
+    return params
+
+
+def is_batched(leaf: Any) -> bool:
+    return bool(getattr(leaf, "ndim", 0))
+
+
+def count_examples(data: Tree) -> int:
+    """The length of the first axis, which all the arrays in `data` must share."""
+    lengths = {
+        jax.tree_util.keystr(path): len(leaf)
+        for path, leaf in jax.tree.leaves_with_path(data)
+        if is_batched(leaf)
+    }
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"the data's arrays have unequal lengths: {lengths}")
+    if not any(lengths.values()):
+        raise ValueError("there is no data: expected arrays with one row or more")
+    return next(iter(lengths.values()))

@@ -1,0 +1,175 @@
+"""What every diagnostic starts from, and the wrapper that gives them one calling convention."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradtx.core.calling import call_compiled
+from gradtx.core.data import as_arrays, as_start, count_examples, is_batched
+from gradtx.core.leaves import Layout, cast
+from gradtx.core.numerics import all_finite
+from gradtx.core.settings import COUNT, Tree, checker
+from gradtx.curvature.operator import hessian_product, scalar_loss
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Product, Space, Vector
+
+
+class Estimate(NamedTuple):
+    """A `value`, a bound on its `error`, and whether that is as small as was asked for."""
+
+    value: Any
+    error: Any
+    converged: jax.Array
+
+    @property
+    def failed(self) -> jax.Array:
+        """Whether the loss or its derivatives were not finite. Outside `jit` that raises instead."""
+        nan = jnp.isnan(jax.tree.leaves(self.value)[0])
+        return nan.reshape(*self.converged.shape, -1).any(axis=-1)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __str__(self) -> str:
+        if (
+            not isinstance(self.value, jax.Array)
+            or isinstance(self.value, jax.core.Tracer)
+            or self.value.ndim
+        ):
+            return repr(self)
+        return f"{self.value:.5g} ± {self.error:.1g}" + " (not converged)" * (not self.converged)
+
+
+class Local:
+    """A loss near one point: its value, its gradient and the product with its Hessian."""
+
+    def __init__(
+        self, fun: Callable, params: Tree, args: tuple, batch_size: int | None, key: Any
+    ) -> None:
+        given = Layout(params)
+        self.params, self.fun, self.args, self.batch_size = params, fun, args, batch_size
+        self.space = Space(Layout(given.place(given.arrays, given.leaves)))
+        self.x, self._key = self.space.point, key
+        self.n = v.size(self.x)
+        self.eps = v.epsilon(*self.x, jax.eval_shape(lambda x: self._raw_loss(x, args), self.x))
+        self.value, self.gradient = self.average(
+            lambda args: jax.value_and_grad(self.loss)(self.x, args)
+        )
+
+    def _raw_loss(self, x: Vector, args: tuple) -> jax.Array:
+        return scalar_loss(self.fun(self.space.params(x), *args))
+
+    def loss(self, x: Vector, args: tuple) -> jax.Array:
+        return cast(self._raw_loss(x, args), v.dtype_of(x))
+
+    def rows(self, index: Any) -> tuple:
+        """The arguments, with only some of the examples."""
+        return jax.tree.map(lambda x: x[index] if is_batched(x) else x, self.args)
+
+    def average(self, fn: Callable[[tuple], Tree]) -> Tree:
+        """`fn(args)`, for a function that is a mean over examples, one batch at a time."""
+        if self.batch_size is None or self.batch_size >= (count := count_examples(self.args)):
+            return fn(self.args)
+        size, (whole, rest) = self.batch_size, divmod(count, self.batch_size)
+
+        def add(total: Tree, index: jax.Array) -> Tree:
+            return jax.tree.map(
+                lambda t, x: t + len(index) / count * x, total, fn(self.rows(index))
+            )
+
+        total = optax.tree.zeros_like(jax.eval_shape(lambda: fn(self.rows(jnp.arange(size)))))
+        total = jax.lax.fori_loop(0, whole, lambda i, t: add(t, i * size + jnp.arange(size)), total)
+        return add(total, jnp.arange(count - rest, count)) if rest else total
+
+    @functools.cached_property
+    def product(self) -> Product:
+        on = lambda args: hessian_product(lambda x: self.loss(x, args), self.x)
+        if self.batch_size is None:
+            return on(self.args)
+        return lambda u: self.average(lambda args: on(args)(u))
+
+    @functools.cached_property
+    def hessian(self) -> jax.Array:
+        matrix = v.dense(self.product, self.x)
+        return matrix / 2 + matrix.T / 2
+
+    @functools.cached_property
+    def eigh(self) -> tuple[jax.Array, jax.Array]:
+        return jnp.linalg.eigh(self.hessian, symmetrize_input=False)
+
+    @property
+    def resolution(self) -> float:
+        """Eigenvalues below this share of the largest magnitude cannot be told from zero."""
+        return (4 + min(self.n, 2048) ** 0.5) * self.eps
+
+    @property
+    def key(self) -> jax.Array:
+        return jax.random.key(0) if self._key is None else self._key
+
+    def random(self, index: Any = 0) -> Vector:
+        """A vector with no pattern, the same on every call unless a key was given."""
+        return v.scattered(
+            self.x, index if self._key is None else index + jax.random.bits(self._key, dtype="u4")
+        )
+
+
+def diagnostic(*traced: str) -> Callable[[Callable], Callable]:
+    """Turn `body(local, *, options)` into `f(fun, params, *args, options, batch_size, key)`.
+
+    Options named in `traced` are data. The others are part of what is compiled.
+    """
+
+    def decorate(body: Callable) -> Callable:
+        own, check = inspect.signature(body), checker(body)
+
+        def run(fun: Callable, batch_size: int | None, static: tuple, data: tuple) -> tuple:
+            params, args, key, options = data
+            local = Local(fun, params, args, batch_size, key)
+            local.product  # noqa: B018  Linearize here, and not inside whichever loop is first.
+            result = body(local, **dict(static), **options)
+            numbers = [x for x in jax.tree.leaves(result) if jnp.issubdtype(x.dtype, jnp.inexact)]
+            finite = all_finite([local.value, *local.gradient])
+            finite &= ~jnp.array([jnp.isnan(x).any() for x in numbers]).any()
+            return (
+                jax.tree.map(lambda x: jnp.where(finite, x, _failure(x)), result),
+                finite,
+                local.value,
+            )
+
+        @functools.wraps(body)
+        def public(
+            fun: Callable,
+            params: Tree,
+            *args: Any,
+            batch_size: Any = None,
+            key: Any = None,
+            **options: Any,
+        ) -> Any:
+            options = dict(check(None, **options).kwargs)
+            varying = {name: options.pop(name) for name in traced}
+            batch_size = None if batch_size is None else COUNT.check("batch_size", batch_size)
+            data = as_start(params), as_arrays(args), key, as_arrays(varying)
+            result, finite, value = call_compiled(
+                run, (fun,), (batch_size, tuple(options.items())), data
+            )
+            if not isinstance(finite, jax.core.Tracer) and not finite:
+                raise ValueError(
+                    f"the loss or its derivatives are not finite here: the loss is {value}"
+                )
+            return result
+
+        common = list(inspect.signature(public, follow_wrapped=False).parameters.values())
+        parameters = common[:3] + list(own.parameters.values())[1:] + common[3:5]
+        public.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return public
+
+    return decorate
+
+
+def _failure(x: jax.Array) -> Any:
+    return jnp.nan if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.zeros_like(x)

@@ -1,0 +1,141 @@
+"""How badly a loss is conditioned, and what kind of point this is."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.label import Label
+from gradtx.core.numerics import norm
+from gradtx.core.settings import Count, Tree
+from gradtx.curvature.eigen import EXACT_BOTTOM, both_ends
+from gradtx.curvature.local import Estimate, Local, diagnostic
+from gradtx.linalg import vectors as v
+from gradtx.linalg.conjugate_gradient import conjugate_gradient
+from gradtx.linalg.lanczos import Eigenpair, top_eigenpair
+
+KINDS = "unresolved", "minimum", "maximum", "saddle", "degenerate", "not stationary"
+
+
+class Condition(NamedTuple):
+    """A condition number. If it has not `converged`, `value` is a lower bound and `error` infinite.
+
+    It is `singular`, and infinite, when it is past `threshold`, where rounding decides it.
+    """
+
+    value: jax.Array
+    error: jax.Array
+    converged: jax.Array
+    singular: jax.Array
+    threshold: jax.Array
+
+    failed = Estimate.failed
+    __float__ = Estimate.__float__
+
+    def __str__(self) -> str:
+        if isinstance(self.value, jax.core.Tracer) or self.value.ndim:
+            return repr(self)
+        if self.singular:
+            return f"infinite: singular, past {self.threshold:.1e}"
+        return str(Estimate(*self[:3])) if self.converged else f"at least {self.value:.3g}"
+
+
+def condition(local: Local, low: Eigenpair, high: Eigenpair, max_products: int) -> Condition:
+    top = jnp.maximum(abs(low.value), abs(high.value))
+    noise = local.resolution * top
+    if local.n <= EXACT_BOTTOM:
+        bottom = Estimate(abs(local.eigh[0]).min(), noise, jnp.array(True))
+    else:
+
+        def innermost() -> Estimate:
+            scaled = lambda u: v.scaled(1 / top, local.product(u))
+            square = lambda u: v.scaled(-1, scaled(scaled(u)))
+            pair = top_eigenpair(square, local.random(), 1e-4, max_products // 2, width=20)
+            size = norm(local.product(pair.vector))
+            error = size - top * jnp.sqrt(jnp.maximum((size / top) ** 2 - pair.error, 0))
+            return Estimate(size, error, pair.converged & (error < size / 10))
+
+        nearer = v.select(abs(low.value) < abs(high.value), low, high)
+        indefinite = (low.value < -noise) & (high.value > noise)
+        bottom = v.when(
+            indefinite, innermost, Estimate(abs(nearer.value), nearer.error, nearer.converged)
+        )
+    singular = bottom.value <= noise
+    converged = singular | bottom.converged & jnp.where(
+        top == high.value, high.converged, low.converged
+    )
+    value = jnp.where(singular, jnp.inf, top / bottom.value)
+    top_error = jnp.where(top == high.value, high.error, low.error)
+    error = (top + top_error) / jnp.maximum(bottom.value - bottom.error, 0) - value
+    error = jnp.where(singular, 0, jnp.where(converged, error, jnp.inf))
+    return Condition(value, error, converged, singular, jnp.asarray(1 / local.resolution))
+
+
+@diagnostic()
+def condition_number(local: Local, *, max_products: Count = 1000) -> Condition:
+    """The largest magnitude among the Hessian's eigenvalues over the smallest.
+
+    Exact up to 2,048 parameters. It is singular past `1 / ((4 + sqrt(min(n, 2048))) * eps)`.
+
+    >>> print(gradtx.curvature.condition_number(lambda p: 5 * p[0] ** 2 + p[1] ** 2, [1, 1]))
+    5 ± 2e-05
+    """
+    return condition(local, *both_ends(local, max_products), max_products)
+
+
+class Classification(NamedTuple):
+    """The `kind` of a point, the ends of its spectrum, and a unit direction that curves down.
+
+    `escape` is zero if no such direction was found.
+    """
+
+    kind: Label
+    smallest: Estimate
+    largest: Estimate
+    escape: Tree
+
+    @property
+    def failed(self) -> jax.Array:
+        return self.largest.failed
+
+
+def classification(local: Local, low: Eigenpair, high: Eigenpair) -> Classification:
+    top = jnp.maximum(abs(low.value), abs(high.value))
+    size, tolerance = jnp.maximum(norm(local.x), 1), max(local.eps**0.5, 1e-6)
+    # Damping keeps the gradient's rounding error, along a flat direction, from counting as a step.
+    damping = (1e-3 + 16 * local.eps / tolerance) * top
+    damped = lambda u: v.add_scaled(local.product(u), damping, u)
+    stationary = conjugate_gradient(damped, local.gradient, 1e-2, 50).length <= tolerance * size
+
+    # Just off a valley floor, its flat direction curves by about as much as the gradient is large.
+    zero = local.resolution * top + 4 * norm(local.gradient) / size
+    falls, rises = low.value < -zero, high.value > zero
+    # Lanczos values lie inside the spectrum, so they prove a sign but cannot rule one out.
+    resolved = (falls | low.converged) & (rises | high.converged)
+    cases = {
+        "not stationary": ~stationary,
+        "saddle": falls & rises,
+        "unresolved": ~resolved,
+        "minimum": low.value - low.error > zero - local.resolution * top,
+        "maximum": high.value + high.error < local.resolution * top - zero,
+    }
+    code = jnp.select(
+        list(cases.values()), list(map(KINDS.index, cases)), KINDS.index("degenerate")
+    )
+    downhill = jnp.where(v.dot(low.vector, local.gradient) > 0, -1, 1) * falls
+    escape = local.space.tree(v.scaled(downhill, low.vector))
+    return Classification(Label(code, KINDS), Estimate(*low[:3]), Estimate(*high[:3]), escape)
+
+
+@diagnostic()
+def classify(local: Local, *, max_products: Count = 1000) -> Classification:
+    """Whether this is a "minimum", "maximum" or "saddle", "degenerate", or "not stationary".
+
+    A point is stationary when Newton's step is below `max(sqrt(eps), 1e-6) * max(|params|, 1)`,
+    whatever the loss's scale. Past 2,048 parameters the answer is "unresolved" if Lanczos cannot
+    settle the sign of an end of the spectrum.
+
+    >>> gradtx.curvature.classify(lambda p: p[0] ** 2 - p[1] ** 2, [0, 0]).kind
+    'saddle'
+    """
+    return classification(local, *both_ends(local, max_products))

@@ -1,0 +1,106 @@
+"""The diagnostics in a few lines, with what they mean for the learning rate."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from gradtx.core.data import count_examples
+from gradtx.core.numerics import norm
+from gradtx.core.settings import Count
+from gradtx.curvature.eigen import both_ends
+from gradtx.curvature.local import Estimate, Local, diagnostic
+from gradtx.curvature.sampled import noise_scale_of, trace_of
+from gradtx.curvature.shape import Classification, Condition, classification, condition
+from gradtx.curvature.stability import instability_of, reciprocal
+from gradtx.curvature.steps import best_rate_of
+from gradtx.first_order.progress import rates_of
+
+
+class Report(NamedTuple):
+    """Prints as a summary. Its fields are the results of the single diagnostics."""
+
+    loss: jax.Array
+    gradient_norm: jax.Array
+    point: Classification
+    condition_number: Condition
+    trace: Estimate
+    best_rate: jax.Array
+    stable_rate: Estimate
+    noise_scale: Estimate | None
+    instability: Estimate | None
+    learning_rate: jax.Array | None
+
+    def __repr__(self) -> str:
+        if isinstance(self.loss, jax.core.Tracer) or self.loss.ndim:
+            return f"Report({self._asdict()})"
+        lines = {
+            "loss": f"{self.loss:.6g}, gradient norm {self.gradient_norm:.3g}: {self.point.kind}",
+            "sharpness": self.point.largest,
+            "least curvature": self.point.smallest,
+            "condition number": self.condition_number,
+            "trace": self.trace,
+        }
+        if self.noise_scale:
+            lines["noise scale"] = f"{self.noise_scale}: larger batches than this save few steps"
+        lines["learning rate"] = self._advice() if self.instability else self._advice_for_sgd()
+        return "\n".join(f"{name:>16}: {text}" for name, text in lines.items())
+
+    def _advice_for_sgd(self) -> str:
+        limit = self.stable_rate.value
+        return (
+            f"SGD is stable below {limit:.3g}, or {1.9 * limit:.3g} with momentum 0.9; "
+            f"its best next step is at {self.best_rate:.3g}.\n{'':18}"
+            "This is for SGD only. For Adam and its kin, pass optimizer=(tx, state)."
+        )
+
+    def _advice(self) -> str:
+        assert self.instability
+        share, rate = self.instability.value, self.learning_rate
+        if not self.instability.error < float("inf"):
+            return "no limit is known: this optimizer does not scale each entry by itself."
+        if share <= 0:
+            return "nothing curves upward here, so no rate oscillates."
+        verdict = "lower it, or the loss will oscillate" if share > 1 else "it is stable here"
+        text = f"at {share:.3g} times this optimizer's stable limit: {verdict}."
+        if rate is not None and not rate.ndim:
+            text += (
+                f"\n{'':18}The rate is {rate:.3g} and the limit {rate / share:.3g}, from a "
+                f"preconditioned sharpness of {2 * share / rate:.3g}, momentum included."
+            )
+        return text
+
+
+@diagnostic("optimizer")
+def report(local: Local, *, optimizer: tuple | None = None, max_products: Count = 200) -> Report:
+    """The kind of point, its conditioning, and the learning rate that it can bear.
+
+    With `optimizer=(tx, state)` the advice is for that optimizer; without, for SGD. With
+    `batch_size`, it includes the noise scale.
+
+    >>> print(gradtx.curvature.report(lambda p: 5 * p[0] ** 2 + p[1] ** 2, [1, 1]))
+                loss: 6, gradient norm 10.2: not stationary
+           sharpness: 10 ± 6e-06
+     least curvature: 2 ± 6e-06
+    condition number: 5 ± 2e-05
+               trace: 12 ± 8e-06
+       learning rate: SGD is stable below 0.2, or 0.38 with momentum 0.9; its best next step is at 0.103.
+                      This is for SGD only. For Adam and its kin, pass optimizer=(tx, state).
+    """
+    low, high = both_ends(local, max_products)
+    batches = local.batch_size and count_examples(local.args) // local.batch_size
+    instability = (
+        None if optimizer is None else instability_of(local, optimizer, 1e-3, max_products)
+    )
+    rates: Any = rates_of(*optimizer) if optimizer else []
+    return Report(
+        local.value,
+        norm(local.gradient),
+        classification(local, low, high),
+        condition(local, low, high, max_products),
+        trace_of(local, 32),
+        best_rate_of(local),
+        reciprocal(2, high),
+        noise_scale_of(local) if batches and batches >= 4 else None,
+        instability,
+        rates[0] if len(rates) == 1 else None,
+    )

@@ -1,0 +1,138 @@
+"""The Lanczos method, for the top eigenpair and for the shape of the spectrum."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.leaves import Leaves, fresh_stack
+from gradtx.core.numerics import norm
+from gradtx.core.settings import Scalar
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Product, Vector, tensordot
+
+
+class Eigenpair(NamedTuple):
+    value: jax.Array
+    error: jax.Array
+    converged: jax.Array
+    products: jax.Array
+    vector: Vector
+
+
+class _Krylov(NamedTuple):
+    basis: Leaves  # Each leaf's part of the basis vectors, stacked. Rows not yet filled are zero.
+    projected: jax.Array
+    filled: jax.Array
+    following: Vector
+    values: jax.Array
+    rotation: jax.Array
+    error: jax.Array
+    converged: jax.Array
+    products: jax.Array
+
+
+def remove(basis: Leaves, x: Vector) -> tuple[Vector, jax.Array]:
+    """`x` without its components along the orthonormal rows of `basis`, and those components."""
+    along = v.project(basis, x)
+    return v.difference(x, v.expand(along, basis)), along
+
+
+def unit(x: Vector) -> Vector:
+    return v.scaled(1 / v.nonzero(norm(x)), x)
+
+
+def top_eigenpair(
+    product: Product,
+    start: Vector,
+    tolerance: Scalar,
+    max_products: Scalar,
+    width: int = 10,
+    min_products: int = 6,
+) -> Eigenpair:
+    """The largest eigenvalue, by Wu and Simon's thick restart on a basis of `width` vectors.
+
+    Some eigenvalue lies within the residual's norm of the result. The error is twice that, for
+    the top of a cluster that is not yet told apart. A few products are always made, since at first
+    the top eigenvector is too small a part of `start` to show in the residual.
+    """
+    eps, dtype, rows = v.epsilon(*start), v.dtype_of(start), jnp.arange(width)
+    kept = width // 3 + 1
+
+    def unfinished(k: _Krylov) -> jax.Array:
+        return ~k.converged & (k.products < max_products) & ~jnp.isnan(k.error)
+
+    def extend(k: _Krylov) -> _Krylov:
+        basis = v.each(lambda stack, q: stack.at[k.filled].set(q), k.basis, k.following)
+        # Twice is enough to stay orthogonal, even when nearly all of the product cancels.
+        rest, column = remove(basis, product(k.following))
+        rest, correction = remove(basis, rest)
+        column, beta = column + correction, norm(rest)
+        projected = k.projected.at[k.filled].set(column).at[:, k.filled].set(column)
+
+        scale = jnp.maximum(abs(projected).max(), beta)
+        padding = jnp.diag(jnp.where(rows > k.filled, -2.0, 0))  # Below the top eigenvalue.
+        values, rotation = jnp.linalg.eigh(projected / v.nonzero(scale) + padding)
+        values, noise = values * scale, 16 * eps * scale
+        residual = beta * abs(rotation[k.filled, -1])
+        settled = 2 * residual <= jnp.maximum(tolerance * abs(values[-1]), noise)
+        converged = settled & (k.products + 1 >= min_products) | (beta <= noise)
+        following, error = v.scaled(1 / v.nonzero(beta), rest), 2 * residual + noise
+        return _Krylov(
+            basis,
+            projected,
+            k.filled + 1,
+            following,
+            values,
+            rotation,
+            error,
+            converged,
+            k.products + 1,
+        )
+
+    def cycle(k: _Krylov) -> _Krylov:
+        def restart(k: _Krylov) -> _Krylov:
+            best = jnp.where(rows < kept, k.rotation[:, ::-1], 0).T
+            shrink = lambda stack: (
+                jnp.zeros_like(stack).at[:kept].set(tensordot(best[:kept], stack, 1))
+            )
+            projected = jnp.diag(jnp.where(rows < kept, k.values[::-1], 0))
+            return k._replace(
+                basis=v.each(shrink, k.basis), projected=projected, filled=jnp.int32(kept)
+            )
+
+        k = jax.lax.while_loop(lambda k: k.filled == width, restart, k)
+        return extend(k)
+
+    square = jnp.zeros((width, width), dtype)
+    basis, none = [fresh_stack(leaf, width) for leaf in start], jnp.int32(0)
+    first = _Krylov(
+        basis, square, none, unit(start), square[0], square, square[0, 0], none > 0, none
+    )
+    end = jax.lax.while_loop(unfinished, cycle, first)
+    vector = v.expand(end.rotation[:, -1], end.basis)
+    return Eigenpair(end.values[-1], end.error, end.converged, end.products, vector)
+
+
+def quadrature(product: Product, start: Vector, steps: int) -> tuple[jax.Array, jax.Array]:
+    """Gauss nodes and weights for the spectrum as `start` sees it. It keeps three vectors."""
+    eps = v.epsilon(*start)
+
+    def advance(carry: tuple, _: None) -> tuple:
+        previous, current, beta = carry
+        image = product(current)
+        alpha = v.dot(image, current)
+        rest = v.add_scaled(v.add_scaled(image, -alpha, current), -beta, previous)
+        size = norm(rest)
+        # Once the space is exhausted, zeros follow, and they get no weight.
+        beta = jnp.where(size > 16 * eps * (abs(alpha) + beta), size, 0)
+        return (current, v.scaled(jnp.where(beta > 0, 1 / beta, 0), rest), beta), (alpha, beta)
+
+    first = v.zeros_like(start), unit(start), jnp.zeros((), v.dtype_of(start))
+    alphas, betas = jax.lax.scan(advance, first, length=steps)[1]
+    exhausted = jnp.concatenate([jnp.zeros(1, bool), betas[:-1] == 0])
+    tridiagonal = jnp.diag(jnp.where(exhausted, alphas[0], alphas))
+    nodes, vectors = jnp.linalg.eigh(
+        tridiagonal + jnp.diag(betas[:-1], 1) + jnp.diag(betas[:-1], -1)
+    )
+    return nodes, vectors[0] ** 2
