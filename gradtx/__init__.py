@@ -5,6 +5,7 @@ from gradtx.core.algebra import (
     accumulate,
     carry_rounding,
     chain,
+    graft,
     identity,
     leafwise,
     mix,
@@ -55,6 +56,12 @@ from gradtx.first_order.scaling import (
     scale_by_sign,
     scale_by_trust_ratio,
 )
+from gradtx.matrix.describe import describe, state_bytes
+from gradtx.matrix.eigenbasis import in_eigenbasis
+from gradtx.matrix.optimizers import muon, shampoo, soap
+from gradtx.matrix.orthogonal import orthogonalize
+from gradtx.matrix.roots import scale_by_inverse_roots
+from gradtx.matrix.views import Matrix, on_matrices
 from gradtx.second_order.line_search import backtracking_search, wolfe_search
 from gradtx.second_order.newton import newton, newton_cg, scale_by_newton
 from gradtx.second_order.objective import value_and_grad_from_state, with_loss
@@ -62,6 +69,7 @@ from gradtx.second_order.quasi_newton import bfgs, lbfgs, scale_by_bfgs, scale_b
 from gradtx.second_order.tracking import track_sharpness
 
 __all__ = [
+    "Matrix",
     "Result",
     "Transformation",
     "accumulate",
@@ -85,7 +93,10 @@ __all__ = [
     "clip_by_global_norm",
     "curvature",
     "debiased_ema",
+    "describe",
+    "graft",
     "identity",
+    "in_eigenbasis",
     "lamb",
     "lbfgs",
     "leafwise",
@@ -94,9 +105,12 @@ __all__ = [
     "lion",
     "minimize",
     "mix",
+    "muon",
     "nadam",
     "newton",
     "newton_cg",
+    "on_matrices",
+    "orthogonalize",
     "parallel",
     "ratio",
     "recall",
@@ -110,6 +124,7 @@ __all__ = [
     "scale_by_adam",
     "scale_by_bfgs",
     "scale_by_ema",
+    "scale_by_inverse_roots",
     "scale_by_lbfgs",
     "scale_by_learning_rate",
     "scale_by_momentum",
@@ -119,7 +134,10 @@ __all__ = [
     "scale_by_sign",
     "scale_by_trust_ratio",
     "sgd",
+    "shampoo",
     "skip_nonfinite",
+    "soap",
+    "state_bytes",
     "step_count",
     "track_sharpness",
     "value_and_grad_from_state",

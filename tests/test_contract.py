@@ -93,7 +93,13 @@ def test_maps_over_its_buffers_with_optax(make):
     tx, params = make(), start()
     state = tx.init(params)
     shapes = jax.tree.map(lambda p: np.empty(p.shape), params)
-    visited = optax.tree_map_params(tx, lambda x, like: like.shape == x.shape, state, shapes)
+    visited = optax.tree_map_params(
+        tx,
+        lambda x, like: x if x is None else like.shape == x.shape,
+        state,
+        shapes,
+        is_leaf=lambda x: x is None,
+    )
     assert all(x for x in jax.tree.leaves(visited) if isinstance(x, bool))
     chex.assert_trees_all_equal_structs(visited, state)
 

@@ -11,7 +11,7 @@ import optax
 
 from gradtx.core.foreign import Foreign
 from gradtx.core.leaves import Layout, Leaves, cast, fresh, real, wide
-from gradtx.core.numerics import average
+from gradtx.core.numerics import average, norm
 from gradtx.core.rule import Buffers, Rule, Step, map_leaves
 from gradtx.core.settings import Real, Scalar
 from gradtx.core.transformation import Transformation, recipe, rule_of
@@ -120,6 +120,21 @@ def mix(weight: Real, first: Stage, second: Stage) -> Transformation:
     return parallel(average, first, second, settings=(1 - weight,))
 
 
+@jax.jit
+def _with_length_of(size: jax.Array, direction: jax.Array) -> jax.Array:
+    length = norm([direction])
+    return direction / jnp.where(length == 0, 1, length) * norm([size])
+
+
+@recipe
+def graft(size: Stage, direction: Stage) -> Transformation:
+    """Give each leaf the direction of one branch and the Euclidean length of another.
+
+    >>> sgd_at_adams_pace = gradtx.graft(gradtx.scale_by_adam(), gradtx.identity())
+    """
+    return parallel(_with_length_of, size, direction)
+
+
 class Accumulate(Rule):
     fn: Callable
     settings: tuple
@@ -150,6 +165,7 @@ class Accumulate(Rule):
         if isinstance(self.start, str):
             new = [jnp.where(step.count == 0, *pair) for pair in zip(inputs, new, strict=True)]
         step.write(key, new)
+        step.mirrors.append((key, self.magnitude))
         return old if self.delayed else new
 
 

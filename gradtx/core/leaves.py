@@ -76,6 +76,10 @@ class Layout:
             active = [i for i, leaf in enumerate(self.leaves) if is_trainable(leaf)]
         self.active = active
 
+    def subset(self, positions: Sequence[int]) -> "Layout":
+        """The same tree, with only some of its trainable leaves."""
+        return Layout(self.treedef.unflatten(self.leaves), [self.active[at] for at in positions])
+
     def flatten(self, tree: Tree, what: str) -> list[Any]:
         """One entry of `tree` for every leaf, trainable or not."""
         try:

@@ -77,6 +77,8 @@ class Step:
         self.state = dict(state)
         self.names = Names()
         self.claimed: set[str] = set()
+        # The keys of the buffers that `accumulate` has written, and whether each is a magnitude.
+        self.mirrors: list[tuple[str, bool]] = []
         # A rule that sets `accepted` can undo the whole update, save for the `exempt` buffers.
         self.accepted: jax.Array | None = None
         self.exempt: set[str] = set()

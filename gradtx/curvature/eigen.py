@@ -25,7 +25,7 @@ def negated(product: Product) -> Product:
 
 def exact_pair(local: Local, index: Scalar) -> Eigenpair:
     values, vectors = local.eigh
-    error, vector = local.resolution * abs(values).max(), v.unravel(vectors[:, index], local.x)
+    error, vector = 2 * local.resolution * abs(values).max(), v.unravel(vectors[:, index], local.x)
     return Eigenpair(values[index], error, jnp.array(True), jnp.int32(local.n), vector)
 
 
@@ -57,7 +57,7 @@ def sharpness(local: Local, *, tolerance: Tolerance = 1e-4, max_products: Count 
     That bound is cautious: for an eigenvalue that stands apart, the true error is near its square.
 
     >>> print(gradtx.curvature.sharpness(lambda p: p[0] ** 2 - 5 * p[1] ** 2, [0, 0]))
-    2 ± 6e-06
+    2 ± 1e-05
     """
     return Estimate(*largest(local, tolerance, max_products)[:3])
 

@@ -79,8 +79,8 @@ def report(local: Local, *, optimizer: tuple | None = None, max_products: Count 
 
     >>> print(gradtx.curvature.report(lambda p: 5 * p[0] ** 2 + p[1] ** 2, [1, 1]))
                 loss: 6, gradient norm 10.2: not stationary
-           sharpness: 10 ± 6e-06
-     least curvature: 2 ± 6e-06
+           sharpness: 10 ± 1e-05
+     least curvature: 2 ± 1e-05
     condition number: 5 ± 2e-05
                trace: 12 ± 8e-06
        learning rate: SGD is stable below 0.2, or 0.38 with momentum 0.9; its best next step is at 0.103.

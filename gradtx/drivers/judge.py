@@ -32,6 +32,11 @@ class _Findings(NamedTuple):
     last: Point
 
 
+def has_outgrown(objective: Objective, start: Point, point: Point) -> jax.Array:
+    """Whether the parameters have grown until the start is lost in their rounding."""
+    return v.peak(point.x) > jnp.maximum(v.peak(start.x), 1) / (100 * objective.eps)
+
+
 def runaway_status(point: Point) -> jax.Array:
     """Why a run ended whose parameters grew without limit. A positive loss may well be bounded."""
     return jnp.where(point.value < 0, UNBOUNDED, SEARCH_FAILED)
@@ -59,7 +64,7 @@ def judge(
         converged = outcome.remaining <= jnp.maximum(noise + 4 * v.dot(ulps, ulps), floor)
         converged &= ~outcome.curves_down
         # Down a slope with no curvature, the parameters grow until their rounding hides it.
-        ran_away = singular & (v.peak(point.x) > jnp.maximum(v.peak(start.x), 1) / (100 * eps))
+        ran_away = singular & has_outgrown(objective, start, point)
         status = jnp.where(
             ran_away, runaway_status(point), jnp.where(converged, CONVERGED, SEARCH_FAILED)
         )

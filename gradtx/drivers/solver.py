@@ -15,8 +15,15 @@ from gradtx.core.leaves import cast
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Tree
 from gradtx.curvature.operator import hessian_product_or_estimate
-from gradtx.drivers.judge import judge, runaway_status
-from gradtx.drivers.result import CONVERGED, NOT_FINITE, OUT_OF_STEPS, RUNNING, SEARCH_FAILED
+from gradtx.drivers.judge import has_outgrown, judge, runaway_status
+from gradtx.drivers.result import (
+    CONVERGED,
+    NOT_FINITE,
+    OUT_OF_STEPS,
+    RUNNING,
+    SEARCH_FAILED,
+    UNBOUNDED,
+)
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.second_order.models import dense_hessian, matrix_free
@@ -69,7 +76,9 @@ def solve(objective: Objective, plan: Plan, status: jax.Array) -> Run:
         path=[blank(x) for x in start.x] if plan.history == "params" else None,
     )
     run = _finish(objective, plan, start, _follow_method(objective, plan, run))
-    return run._replace(status=jnp.where(run.status == RUNNING, OUT_OF_STEPS, run.status))
+    runaway = has_outgrown(objective, start, run.best) & (run.best.value < 0)
+    unfinished = jnp.where(runaway, UNBOUNDED, OUT_OF_STEPS)
+    return run._replace(status=jnp.where(run.status == RUNNING, unfinished, run.status))
 
 
 def _record(plan: Plan, run: Run, point: Point, evaluations: Any, show_best: bool) -> Run:

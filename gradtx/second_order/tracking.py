@@ -39,7 +39,7 @@ class TrackSharpness(Rule):
             noise = unit(v.scattered(x, step.count))
             start = v.add_scaled(v.each(jnp.nan_to_num, old["vector"]), 0.1, noise)
             product = hessian_product(objective.loss, x)
-            pair = top_eigenpair(product, start, self.tolerance, 30, width=6, min_products=3)
+            pair = top_eigenpair(product, start, self.tolerance, 30, width=6, min_products=4)
             found = {
                 name: getattr(pair, name) for name in ("value", "error", "converged", "vector")
             }
@@ -55,7 +55,7 @@ class TrackSharpness(Rule):
 
 
 @recipe
-def track_sharpness(every: Count = 50, tolerance: Tolerance = 0.2) -> Rule:
+def track_sharpness(every: Count = 50, tolerance: Tolerance = 0.1) -> Rule:
     """Pass the input on, and measure the loss's sharpness at the first step and `every` after.
 
     `state["sharpness"]` holds the latest `value`, `error` and `converged`. Each measurement starts

@@ -1,0 +1,1 @@
+"""Methods that treat a leaf as a matrix: SOAP, Shampoo and Muon."""

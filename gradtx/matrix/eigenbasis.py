@@ -1,0 +1,128 @@
+"""Runs any transformation in the eigenbasis of each matrix's Kronecker factors."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.algebra import Stage
+from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.numerics import sqrt, squared
+from gradtx.core.rule import Buffers, Rule, Step
+from gradtx.core.settings import Count, Decay, Interval, Scalar
+from gradtx.core.transformation import recipe, rule_of
+from gradtx.linalg.vectors import matmul, nonzero
+from gradtx.matrix.factors import Factored, Sides, adjoint, diagonal, if_finite, observe, transform
+from gradtx.matrix.views import Choices
+
+
+def _whitening(moments: Sides, damping: Scalar) -> Sides:
+    """The inverse eigenvalues of each side, relative to their mean."""
+    values = {side: diagonal(moment) for side, moment in moments.items()}
+    inverses = {
+        side: 1 / (x / nonzero(x.mean(-1, keepdims=True)) + damping) for side, x in values.items()
+    }
+    return {
+        side: x / jnp.where(values[side].any(-1, keepdims=True), 1, x)
+        for side, x in inverses.items()
+    }
+
+
+def _improve(basis: jax.Array, moment: jax.Array) -> jax.Array:
+    """One step of orthogonal iteration. `moment` is given in `basis`."""
+    values = diagonal(moment)
+    # The ridge leaves directions that no gradient has touched where they are.
+    ridge = 8 * jnp.finfo(values.dtype).eps * jnp.eye(values.shape[-1], dtype=values.dtype)
+    image = matmul(basis, moment / nonzero(values.max(-1))[:, None, None] + ridge)
+    order = jnp.argsort(-values, axis=-1)[:, None, :]
+    q, r = jnp.linalg.qr(jnp.take_along_axis(image, order, axis=-1))
+    return if_finite(q * jnp.where(diagonal(r) < 0, -1, 1)[:, None, :], basis)
+
+
+def _carry_over(buffer: jax.Array, turn: Sides, magnitude: bool) -> jax.Array:
+    if not magnitude:
+        return transform(buffer, turn)
+    # Squares mix as the variances of independent entries do.
+    unit = nonzero(abs(buffer).max(axis=(1, 2), keepdims=True))
+    return unit * sqrt(transform(squared(buffer / unit), jax.tree.map(squared, turn)))
+
+
+class Eigenbasis(Factored):
+    inner: Rule
+    weight: Scalar
+    damping: Scalar | None
+
+    def parts(self) -> Iterable[Rule]:
+        return [self.inner]
+
+    def init(self, layout: Layout) -> Buffers:
+        yield "eigenbases", self.fresh_factors(layout, "bases")
+        yield from super().init(layout)
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        key, groups, due = self.claim_factors(step, "eigenbases")
+        factors, updates = dict(step.state[key]), list(updates)
+        for name, group in groups.items():
+            # The averages live in the basis too. Their diagonals are then the eigenvalues.
+            rotated = transform(group.gather(updates), factors[name]["bases"])
+            moments = factors[name]["moments"]
+            weights = None if self.damping is None else _whitening(moments, self.damping)
+            factors[name] = observe(
+                factors[name], jax.lax.stop_gradient(rotated), self.weight, weights
+            )
+            group.scatter(rotated, updates)
+
+        before = len(step.mirrors)
+        updates = list(self.inner.update(updates, step))
+        magnitudes = dict(step.mirrors[before:])
+        for name, group in groups.items():
+            back = jax.tree.map(adjoint, factors[name]["bases"])
+            group.scatter(transform(group.gather(updates), back), updates)
+
+        def refresh(factors: dict, buffers: dict[str, Leaves]) -> tuple:
+            factors, buffers = dict(factors), {k: list(leaves) for k, leaves in buffers.items()}
+            for name, group in groups.items():
+                old, moments = factors[name]["bases"], factors[name]["moments"]
+                bases = jax.tree.map(_improve, old, moments)
+                turn = jax.tree.map(lambda a, b: matmul(adjoint(a), b), old, bases)
+                moments = jax.tree.map(
+                    lambda x, t: transform(x, {"left": t, "right": t}), moments, turn
+                )
+                factors[name] = factors[name] | {"bases": bases, "moments": moments}
+                for k, leaves in buffers.items():
+                    group.scatter(_carry_over(group.gather(leaves), turn, magnitudes[k]), leaves)
+            return factors, buffers
+
+        buffers = {k: step.read(k) for k in magnitudes}
+        step.state[key], buffers = jax.lax.cond(due, refresh, lambda *same: same, factors, buffers)
+        for k, leaves in buffers.items():
+            step.write(k, leaves)
+        return updates
+
+
+@recipe
+def in_eigenbasis(
+    inner: Stage,
+    decay: Decay = 0.95,
+    *,
+    every: Count = 20,
+    damping: Annotated[Scalar | None, Interval(0, brackets="()", optional=True)] = 1e-3,
+    matrices: Choices = True,
+) -> Rule:
+    """Rotate each matrix into the eigenbasis of its factors, apply `inner`, and rotate back.
+
+    Other leaves reach `inner` as they are. When the basis changes, buffers that `inner` keeps with
+    `accumulate` move with it. State: two m × m and two n × n matrices for each m × n block.
+
+    Args:
+        inner: an elementwise transformation of the gradient. Weight decay belongs outside.
+        decay: of the factors' moving averages.
+        every: the most steps between two QR updates of the basis. Early ones come sooner.
+        damping: each factor averages the gradient whitened by the other, as in KL-Shampoo, with
+            this added to the eigenvalues over their mean. `None` gives Shampoo's plain factors.
+        matrices: as in `on_matrices`.
+
+    >>> rotated_lion = gradtx.in_eigenbasis(gradtx.chain(gradtx.scale_by_ema(), gradtx.scale_by_sign()))
+    """
+    return Eigenbasis(every, matrices, rule_of(inner), 1 - decay, damping)

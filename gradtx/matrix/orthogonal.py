@@ -1,0 +1,54 @@
+"""Muon's orthogonalization."""
+
+import jax
+
+from gradtx.core.leaves import Leaves
+from gradtx.core.numerics import sqrt, squared
+from gradtx.core.rule import Rule, Step
+from gradtx.core.settings import Count, NonNegative, Scalar
+from gradtx.core.transformation import recipe
+from gradtx.linalg.vectors import nonzero
+from gradtx.matrix.factors import adjoint
+from gradtx.matrix.views import Choices, groups_of
+
+# Jordan's quintic. It lifts small singular values quickly, and leaves all within 0.3 of 1.
+_A, _B, _C = 3.4445, -4.7750, 2.0315
+
+
+def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
+    if x.shape[1] > x.shape[2]:
+        return adjoint(_newton_schulz(adjoint(x), steps))
+    x = x / nonzero(abs(x).max(axis=(1, 2), keepdims=True))
+    x = x / nonzero(sqrt(squared(x).sum(axis=(1, 2), keepdims=True)))
+
+    def iterate(_: jax.Array, x: jax.Array) -> jax.Array:
+        # The iteration corrects its own errors, so an accelerator's default precision is enough.
+        gram = x @ adjoint(x)
+        return _A * x + (_B * gram + _C * gram @ gram) @ x
+
+    return jax.lax.fori_loop(0, steps, iterate, x)
+
+
+class Orthogonalize(Rule):
+    steps: int
+    rms: Scalar
+    choices: Choices
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        updates = list(updates)
+        for group in groups_of(step.layout, self.choices, whole=True).values():
+            size = self.rms * max(group.shape[1:]) ** 0.5
+            group.scatter(size * _newton_schulz(group.gather(updates), self.steps), updates)
+        return updates
+
+
+@recipe
+def orthogonalize(steps: Count = 5, rms: NonNegative = 0.2, *, matrices: Choices = True) -> Rule:
+    """Bring each matrix's singular values near one another, by Newton-Schulz steps. No state.
+
+    The result's entries have a root mean square of about `rms`, as AdamW's steps do. Other leaves
+    pass unchanged. `matrices` is as in `on_matrices`.
+
+    >>> tx = gradtx.chain(gradtx.scale_by_ema(0.95), gradtx.orthogonalize())
+    """
+    return Orthogonalize(steps, rms, matrices)

@@ -1,0 +1,76 @@
+"""Shampoo's preconditioner: inverse roots of the Kronecker factors."""
+
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.core.algebra import Stage, identity
+from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.rule import Buffers, Rule, Step
+from gradtx.core.settings import Count, Decay, NonNegative, Scalar
+from gradtx.core.transformation import recipe, rule_of
+from gradtx.linalg.vectors import matmul, nonzero
+from gradtx.matrix.factors import Factored, adjoint, if_finite, observe, transform
+from gradtx.matrix.views import Choices
+
+
+class InverseRoots(Factored):
+    numerator: Rule
+    weight: Scalar
+    eps: Scalar
+
+    def parts(self) -> Iterable[Rule]:
+        return [self.numerator]
+
+    def init(self, layout: Layout) -> Buffers:
+        yield "inverse_roots", self.fresh_factors(layout, "roots")
+        yield from super().init(layout)
+
+    def _refresh(self, factors: dict) -> dict:
+        power = -0.5 / len(factors["moments"])
+
+        def root(moment: jax.Array, old: jax.Array) -> jax.Array:
+            values, vectors = jnp.linalg.eigh(moment)
+            top = nonzero(values[:, -1:])
+            scales = (jnp.maximum(values / top, 0) + self.eps) ** power * top**power
+            scales *= nonzero(factors["unit"][:, 0]) ** (2 * power)
+            return if_finite(matmul(vectors * scales[:, None, :], adjoint(vectors)), old).astype(
+                old.dtype
+            )
+
+        return factors | {"roots": jax.tree.map(root, factors["moments"], factors["roots"])}
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        key, groups, due = self.claim_factors(step, "inverse_roots")
+        gradients = jax.lax.stop_gradient(updates)
+        factors = {
+            k: observe(step.state[key][k], g.gather(gradients), self.weight)
+            for k, g in groups.items()
+        }
+        refresh = lambda factors: {name: self._refresh(x) for name, x in factors.items()}
+        step.state[key] = factors = jax.lax.cond(due, refresh, lambda same: same, factors)
+        updates = list(self.numerator.update(updates, step))
+        for name, group in groups.items():
+            group.scatter(transform(group.gather(updates), factors[name]["roots"]), updates)
+        return updates
+
+
+@recipe
+def scale_by_inverse_roots(
+    decay: Decay = 0.95,
+    eps: NonNegative = 1e-6,
+    *,
+    every: Count = 20,
+    numerator: Stage | None = None,
+    matrices: Choices = True,
+) -> Rule:
+    """`L**(-1/4) @ numerator @ R**(-1/4)`, with `L` and `R` the averages of `G Gᵀ` and `Gᵀ G`.
+
+    A matrix with one factor uses the power -1/2, and other leaves pass unchanged. `eps` times the
+    largest eigenvalue is added to each. The rest is as in `in_eigenbasis` and `scale_by_rms`.
+
+    >>> tx = gradtx.graft(gradtx.scale_by_rms(), gradtx.scale_by_inverse_roots())
+    """
+    numerator_rule = rule_of(identity() if numerator is None else numerator)
+    return InverseRoots(every, matrices, numerator_rule, 1 - decay, eps)

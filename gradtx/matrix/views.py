@@ -1,0 +1,219 @@
+"""How each leaf is seen as a stack of matrices, and which of their sides get a factor."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.core.algebra import Stage
+from gradtx.core.leaves import Layout, Leaves, wide
+from gradtx.core.rule import Buffers, Rule, Step
+from gradtx.core.settings import Tree
+from gradtx.core.transformation import recipe, rule_of
+
+MAX_SIZE = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """Overrides how a leaf is seen. Its axes are, in order: stacked, rows, columns.
+
+    Attributes:
+        stacked: how many leading axes count separate matrices.
+        rows: how many of the next axes make up the rows.
+        max_size: a longer side is cut into equal blocks, or left without a factor.
+
+    >>> choices = {"attention": gradtx.Matrix(stacked=1, rows=2), "embedding": False}
+    >>> tx = gradtx.soap(1e-3, matrices=choices)
+    """
+
+    stacked: int = 0
+    rows: int = 1
+    max_size: int = MAX_SIZE
+
+
+Choices: TypeAlias = Tree | Callable[[Tree], Tree]
+
+
+def _guess(shape: tuple[int, ...]) -> Matrix:
+    if len(shape) == 3:
+        a, b, c = shape
+        if a >= b * c or a * b == c:  # Attention kernels: (model, heads, size) or the reverse.
+            return Matrix(rows=1 if a >= b * c else 2)
+    window = shape[:-2]
+    if len(window) >= 2 and (max(window) <= 7 or len(set(window)) == 1):  # A convolution.
+        return Matrix(rows=len(shape) - 1)
+    if not window:
+        return Matrix()
+    inner = _guess(shape[1:])
+    return dataclasses.replace(inner, stacked=inner.stacked + 1)
+
+
+class Side(NamedTuple):
+    blocks: int
+    size: int
+    factored: bool
+
+    @classmethod
+    def of(cls, length: int, other: int, limit: int) -> "Side":
+        if length <= limit:
+            return cls(1, length, True)
+        # Blocks of a side far longer than the other, such as a vocabulary, would outweigh the leaf.
+        sizes = range(limit, limit // 4, -1) if other >= limit and length <= 8 * other else ()
+        size = next((size for size in sizes if length % size == 0), None)
+        return cls(length // size, size, True) if size else cls(1, length, False)
+
+
+class View(NamedTuple):
+    count: int  # type: ignore[assignment]
+    rows: Side
+    columns: Side
+
+    @property
+    def whole(self) -> tuple[int, int, int]:
+        return (
+            self.count,
+            self.rows.blocks * self.rows.size,
+            self.columns.blocks * self.columns.size,
+        )
+
+    @property
+    def blocks(self) -> tuple[int, int, int]:
+        return (
+            self.count * self.rows.blocks * self.columns.blocks,
+            self.rows.size,
+            self.columns.size,
+        )
+
+    def uncut(self) -> "View":
+        count, m, n = self.whole
+        return View(count, Side(1, m, True), Side(1, n, True))
+
+    def cut(self, x: jax.Array) -> jax.Array:
+        grid = x.reshape(self.count, *self.rows[:2], *self.columns[:2])
+        return grid.swapaxes(2, 3).reshape(self.blocks)
+
+    def join(self, blocks: jax.Array, like: jax.Array) -> jax.Array:
+        grid = blocks.reshape(self.count, self.rows.blocks, self.columns.blocks, *blocks.shape[1:])
+        return grid.swapaxes(2, 3).reshape(like.shape)
+
+    def __str__(self) -> str:
+        count, m, n = self.whole
+        text = f"{count} × " * (count > 1) + f"({m} × {n})"
+        if self.blocks != self.whole:
+            text += " in blocks of {1} × {2}".format(*self.blocks)
+        for name, side in ("rows", self.rows), ("columns", self.columns):
+            text += f", {name} unfactored" * (not side.factored)
+        return text
+
+
+def views_of(layout: Layout, choices: Choices) -> list[View | None]:
+    """For each trainable leaf its view, or `None` if it is treated entry by entry."""
+    views: list[View | None] = []
+    for index, choice in zip(layout.active, layout.broadcast(choices, "matrices"), strict=True):
+        shape = np.shape(layout.leaves[index])
+        if choice is None or isinstance(choice, bool | np.bool_):
+            choice = _guess(shape) if len(shape) > 1 and (choice is None or choice) else None
+        elif not isinstance(choice, Matrix):
+            raise TypeError(f"matrices must hold True, False or gradtx.Matrix, not {choice!r}")
+        elif (
+            not 0 <= choice.stacked < choice.stacked + choice.rows < len(shape)
+            or choice.max_size < 1
+        ):
+            raise ValueError(f"{layout.name(index)} has shape {shape}, which {choice} does not fit")
+        views.append(choice and _view(shape, choice))
+    return views
+
+
+def _view(shape: tuple[int, ...], choice: Matrix) -> View | None:
+    middle = choice.stacked + choice.rows
+    m, n = math.prod(shape[choice.stacked : middle]), math.prod(shape[middle:])
+    rows, columns = Side.of(m, n, choice.max_size), Side.of(n, m, choice.max_size)
+    return View(math.prod(shape[: choice.stacked]), rows, columns) if min(m, n) > 1 else None
+
+
+class Group(NamedTuple):
+    """Leaves whose blocks have one shape and dtype, and so share each batched operation."""
+
+    members: list[tuple[int, View]]  # Positions in the list of trainable leaves.
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return sum(view.blocks[0] for _, view in self.members), *self.members[0][1].blocks[1:]
+
+    @property
+    def sides(self) -> dict[str, int]:
+        """The size of each factor."""
+        view = self.members[0][1]
+        return {
+            k: side.size
+            for k, side in [("left", view.rows), ("right", view.columns)]
+            if side.factored
+        }
+
+    def gather(self, leaves: Leaves) -> jax.Array:
+        return jnp.concatenate([view.cut(leaves[at]) for at, view in self.members])
+
+    def scatter(self, blocks: jax.Array, leaves: Leaves) -> None:
+        ends = np.cumsum([view.blocks[0] for _, view in self.members[:-1]], dtype=int)
+        for (at, view), part in zip(self.members, jnp.split(blocks, ends), strict=True):
+            leaves[at] = view.join(part, leaves[at]).astype(leaves[at].dtype)
+
+
+def groups_of(layout: Layout, choices: Choices, whole: bool = False) -> dict[str, Group]:
+    """The leaves that have a factor, under names that describe their blocks."""
+    members = collections.defaultdict(list)
+    for at, view in enumerate(views_of(layout, choices)):
+        view = view.uncut() if view and whole else view
+        if view and (view.rows.factored or view.columns.factored):
+            sizes = "x".join(f"{side.size}{'' if side.factored else 'u'}" for side in view[1:])
+            members[sizes, wide(jnp.result_type(layout.trainable[at]))].append((at, view))
+    return {f"{sizes}_{dtype}": Group(found, dtype) for (sizes, dtype), found in members.items()}
+
+
+class OnMatrices(Rule):
+    matrix_rule: Rule
+    other_rule: Rule
+    choices: Choices
+
+    def parts(self) -> Iterable[Rule]:
+        return self.matrix_rule, self.other_rule
+
+    def _shares(self, layout: Layout) -> Iterable[tuple[Rule, list[int], Layout]]:
+        views = views_of(layout, self.choices)
+        for rule, wanted in (self.matrix_rule, True), (self.other_rule, False):
+            positions = [at for at, view in enumerate(views) if bool(view) == wanted]
+            yield rule, positions, layout.subset(positions)
+
+    def init(self, layout: Layout) -> Buffers:
+        for rule, _, share in self._shares(layout):
+            yield from rule.init(share)
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        whole, updates = step.layout, list(updates)
+        for rule, positions, share in self._shares(whole):
+            step.layout = share
+            for at, x in zip(
+                positions, rule.update([updates[i] for i in positions], step), strict=True
+            ):
+                updates[at] = x
+        step.layout = whole
+        return updates
+
+
+@recipe
+def on_matrices(tx: Stage, otherwise: Stage, *, matrices: Choices = True) -> Rule:
+    """Use `tx` for the leaves that are matrices, and `otherwise` for vectors and scalars.
+
+    `matrices` is a tree, a prefix of one, or a function from the parameters to either. At each
+    leaf, `True` guesses from the shape, `False` says no matrix, and a `gradtx.Matrix` says which.
+
+    >>> tx = gradtx.on_matrices(gradtx.orthogonalize(), gradtx.scale_by_sign())
+    """
+    return OnMatrices(rule_of(tx), rule_of(otherwise), matrices)
