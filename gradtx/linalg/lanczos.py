@@ -1,6 +1,6 @@
 """The Lanczos method, for the top eigenpair and for the shape of the spectrum."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from gradtx.core.leaves import Leaves, fresh_stack
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Scalar
 from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import Product, Vector, tensordot
+from gradtx.linalg.vectors import Product, Vector
 
 
 class Eigenpair(NamedTuple):
@@ -21,7 +21,7 @@ class Eigenpair(NamedTuple):
 
 
 class _Krylov(NamedTuple):
-    basis: Leaves  # Each leaf's part of the basis vectors, stacked. Rows not yet filled are zero.
+    basis: Leaves  # Each leaf's part of the basis vectors, stacked.
     projected: jax.Array
     filled: jax.Array
     following: Vector
@@ -32,9 +32,9 @@ class _Krylov(NamedTuple):
     products: jax.Array
 
 
-def remove(basis: Leaves, x: Vector) -> tuple[Vector, jax.Array]:
+def remove(basis: Leaves, x: Vector, used: Any = True) -> tuple[Vector, jax.Array]:
     """`x` without its components along the orthonormal rows of `basis`, and those components."""
-    along = v.project(basis, x)
+    along = jnp.where(used, v.project(basis, x), 0)
     return v.difference(x, v.expand(along, basis)), along
 
 
@@ -47,7 +47,7 @@ def top_eigenpair(
     start: Vector,
     tolerance: Scalar,
     max_products: Scalar,
-    width: int = 10,
+    width: int = 8,
     min_products: int = 6,
 ) -> Eigenpair:
     """The largest eigenvalue, by Wu and Simon's thick restart on a basis of `width` vectors.
@@ -65,8 +65,8 @@ def top_eigenpair(
     def extend(k: _Krylov) -> _Krylov:
         basis = v.each(lambda stack, q: stack.at[k.filled].set(q), k.basis, k.following)
         # Twice is enough to stay orthogonal, even when nearly all of the product cancels.
-        rest, column = remove(basis, product(k.following))
-        rest, correction = remove(basis, rest)
+        rest, column = remove(basis, product(k.following), rows <= k.filled)
+        rest, correction = remove(basis, rest, rows <= k.filled)
         column, beta = column + correction, norm(rest)
         projected = k.projected.at[k.filled].set(column).at[:, k.filled].set(column)
 
@@ -91,18 +91,14 @@ def top_eigenpair(
         )
 
     def cycle(k: _Krylov) -> _Krylov:
-        def restart(k: _Krylov) -> _Krylov:
-            best = jnp.where(rows < kept, k.rotation[:, ::-1], 0).T
-            shrink = lambda stack: (
-                jnp.zeros_like(stack).at[:kept].set(tensordot(best[:kept], stack, 1))
-            )
-            projected = jnp.diag(jnp.where(rows < kept, k.values[::-1], 0))
-            return k._replace(
-                basis=v.each(shrink, k.basis), projected=projected, filled=jnp.int32(kept)
-            )
-
-        k = jax.lax.while_loop(lambda k: k.filled == width, restart, k)
-        return extend(k)
+        """Fill the basis, then start it again from the best vectors in it."""
+        k = jax.lax.while_loop(lambda k: unfinished(k) & (k.filled < width), extend, k)
+        best = k.rotation[:, ::-1][:, :kept].T
+        basis = v.each(
+            lambda stack, top: stack.at[:kept].set(top), k.basis, v.expand(best, k.basis)
+        )
+        projected = jnp.diag(jnp.where(rows < kept, k.values[::-1], 0))
+        return k._replace(basis=basis, projected=projected, filled=jnp.int32(kept))
 
     square = jnp.zeros((width, width), dtype)
     basis, none = [fresh_stack(leaf, width) for leaf in start], jnp.int32(0)
@@ -110,7 +106,7 @@ def top_eigenpair(
         basis, square, none, unit(start), square[0], square, square[0, 0], none > 0, none
     )
     end = jax.lax.while_loop(unfinished, cycle, first)
-    vector = v.expand(end.rotation[:, -1], end.basis)
+    vector = [stack[0] for stack in end.basis]
     return Eigenpair(end.values[-1], end.error, end.converged, end.products, vector)
 
 

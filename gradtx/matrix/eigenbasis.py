@@ -13,7 +13,16 @@ from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Count, Decay, Interval, Scalar
 from gradtx.core.transformation import recipe, rule_of
 from gradtx.linalg.vectors import matmul, nonzero
-from gradtx.matrix.factors import Factored, Sides, adjoint, diagonal, if_finite, observe, transform
+from gradtx.matrix.factors import (
+    Factored,
+    Sides,
+    adjoint,
+    diagonal,
+    if_finite,
+    in_turn,
+    observe,
+    transform,
+)
 from gradtx.matrix.views import Choices
 
 
@@ -29,7 +38,7 @@ def _whitening(moments: Sides, damping: Scalar) -> Sides:
     }
 
 
-def _improve(basis: jax.Array, moment: jax.Array) -> jax.Array:
+def _improve(moment: jax.Array, basis: jax.Array) -> jax.Array:
     """One step of orthogonal iteration. `moment` is given in `basis`."""
     values = diagonal(moment)
     # The ridge leaves directions that no gradient has touched where they are.
@@ -82,9 +91,9 @@ class Eigenbasis(Factored):
 
         def refresh(factors: dict, buffers: dict[str, Leaves]) -> tuple:
             factors, buffers = dict(factors), {k: list(leaves) for k, leaves in buffers.items()}
-            for name, group in groups.items():
-                old, moments = factors[name]["bases"], factors[name]["moments"]
-                bases = jax.tree.map(_improve, old, moments)
+            parts = ({k: x[part] for k, x in factors.items()} for part in ("moments", "bases"))
+            for name, bases in in_turn(_improve, *parts).items():
+                group, old, moments = groups[name], factors[name]["bases"], factors[name]["moments"]
                 turn = jax.tree.map(lambda a, b: matmul(adjoint(a), b), old, bases)
                 moments = jax.tree.map(
                     lambda x, t: transform(x, {"left": t, "right": t}), moments, turn

@@ -1,5 +1,6 @@
 """Kronecker factors: moving averages of `G Gᵀ` and `Gᵀ G`, decomposed now and then."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,6 +34,24 @@ def diagonal(x: jax.Array) -> jax.Array:
 def if_finite(new: jax.Array, old: jax.Array) -> jax.Array:
     """Each matrix of `new`, or of `old` where a decomposition failed."""
     return jnp.where(jnp.isfinite(new).all(axis=(-2, -1), keepdims=True), new, old)
+
+
+def in_turn(decompose: Callable, matrices: dict, *others: dict) -> dict:
+    """Map over trees of batched matrices, each call waiting for the one before.
+
+    On CPU, jaxlib's batched decompositions block a thread each while they wait for their own
+    workers. As many at once as there are cores never return. Only a real data dependence keeps the
+    runtime from overlapping them.
+    """
+    zero = 0.0
+
+    def call(x: jax.Array, *rest: jax.Array) -> jax.Array:
+        nonlocal zero
+        result = decompose(x + jnp.asarray(zero, real(x.dtype)), *rest)
+        zero = jnp.fmin(abs(result[0, 0, 0]), 0)
+        return result
+
+    return jax.tree.map(call, matrices, *others)
 
 
 def observe(factors: dict, x: jax.Array, weight: Scalar, weights: Sides | None = None) -> dict:

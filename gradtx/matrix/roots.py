@@ -11,7 +11,7 @@ from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Count, Decay, NonNegative, Scalar
 from gradtx.core.transformation import recipe, rule_of
 from gradtx.linalg.vectors import matmul, nonzero
-from gradtx.matrix.factors import Factored, adjoint, if_finite, observe, transform
+from gradtx.matrix.factors import Factored, adjoint, if_finite, in_turn, observe, transform
 from gradtx.matrix.views import Choices
 
 
@@ -28,18 +28,19 @@ class InverseRoots(Factored):
         yield from super().init(layout)
 
     def _refresh(self, factors: dict) -> dict:
-        power = -0.5 / len(factors["moments"])
-
-        def root(moment: jax.Array, old: jax.Array) -> jax.Array:
+        def root(moment: jax.Array, old: jax.Array, unit: jax.Array, power: float) -> jax.Array:
             values, vectors = jnp.linalg.eigh(moment)
             top = nonzero(values[:, -1:])
             scales = (jnp.maximum(values / top, 0) + self.eps) ** power * top**power
-            scales *= nonzero(factors["unit"][:, 0]) ** (2 * power)
-            return if_finite(matmul(vectors * scales[:, None, :], adjoint(vectors)), old).astype(
-                old.dtype
-            )
+            scales *= nonzero(unit[:, 0]) ** (2 * power)
+            new = matmul(vectors * scales[:, None, :], adjoint(vectors))
+            return if_finite(new.astype(old.dtype), old)
 
-        return factors | {"roots": jax.tree.map(root, factors["moments"], factors["roots"])}
+        moments, old = ({k: x[part] for k, x in factors.items()} for part in ("moments", "roots"))
+        units = {k: dict.fromkeys(sides, factors[k]["unit"]) for k, sides in old.items()}
+        powers = {k: dict.fromkeys(sides, -0.5 / len(sides)) for k, sides in old.items()}
+        roots = in_turn(root, moments, old, units, powers)
+        return {name: x | {"roots": roots[name]} for name, x in factors.items()}
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
         key, groups, due = self.claim_factors(step, "inverse_roots")
@@ -48,8 +49,7 @@ class InverseRoots(Factored):
             k: observe(step.state[key][k], g.gather(gradients), self.weight)
             for k, g in groups.items()
         }
-        refresh = lambda factors: {name: self._refresh(x) for name, x in factors.items()}
-        step.state[key] = factors = jax.lax.cond(due, refresh, lambda same: same, factors)
+        step.state[key] = factors = jax.lax.cond(due, self._refresh, lambda same: same, factors)
         updates = list(self.numerator.update(updates, step))
         for name, group in groups.items():
             group.scatter(transform(group.gather(updates), factors[name]["roots"]), updates)

@@ -24,16 +24,21 @@ class Outcome(NamedTuple):
     done: jax.Array
 
 
+def _free_entries(objective: Objective, point: Point) -> Vector | None:
+    """The 0/1 mask of entries that no bound holds against the gradient."""
+    return objective.bounds and objective.unblocked(point.x, v.scaled(-1, point.gradient))
+
+
 def trust_step(
     objective: Objective, start: Point, curvature: Curvature, radius: jax.Array, skip: jax.Array
 ) -> tuple[Outcome, Model]:
     """Shrink the radius until the loss follows the model, or until only rounding is left."""
-    free = objective.bounds and objective.unblocked(start.x, v.scaled(-1, start.gradient))
-    model = curvature.model(free)
+    free = _free_entries(objective, start)
+    shared = None if objective.bounds else curvature.model(None)
     resolution = objective.resolution(start.value)
 
     def attempt(old: Outcome) -> Outcome:
-        proposal = (curvature.model(old.free) if objective.bounds else model).propose(old.radius)
+        proposal = (shared or curvature.model(old.free)).propose(old.radius)
         step, promised = proposal.step, proposal.decrease
         if objective.bounds:
             step, promised = _within_bounds(objective, start, curvature, proposal)
@@ -79,7 +84,8 @@ def trust_step(
     first = Outcome(
         start, radius, unknown, jnp.array(False), v.zeros_like(start.x), free, jnp.int32(0), skip
     )
-    return jax.lax.while_loop(lambda outcome: ~outcome.done, attempt, first), model
+    outcome = jax.lax.while_loop(lambda outcome: ~outcome.done, attempt, first)
+    return outcome, shared or curvature.model(_free_entries(objective, outcome.point))
 
 
 def _within_bounds(
