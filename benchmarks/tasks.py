@@ -23,18 +23,19 @@ class Task(NamedTuple):
     steps: int  # The length of AdamW's run.
 
 
-class Transformer(nn.Module):
-    width: int = 64
-    layers: int = 2
+def _blocks(x, layers, mask=None):
+    width = x.shape[-1]
+    x += nn.Embed(x.shape[1], width)(jnp.arange(x.shape[1]))
+    for _ in range(layers):
+        x += nn.SelfAttention(4)(nn.LayerNorm()(x), mask=mask)
+        x += nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(nn.LayerNorm()(x))))
+    return nn.LayerNorm()(x)
 
+
+class Transformer(nn.Module):
     @nn.compact
     def __call__(self, tokens):
-        positions = jnp.arange(tokens.shape[1])
-        x = nn.Embed(128, self.width)(tokens) + nn.Embed(len(positions), self.width)(positions)
-        for _ in range(self.layers):
-            x += nn.SelfAttention(4)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
-            x += nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
-        return nn.Dense(128)(nn.LayerNorm()(x))
+        return nn.Dense(128)(_blocks(nn.Embed(128, 64)(tokens), 2, nn.make_causal_mask(tokens)))
 
 
 def transformer():
@@ -45,7 +46,7 @@ def transformer():
     held_out = np.arange(len(pages)) % 10 == 0
 
     def sample(text, key):
-        starts = jax.random.randint(key, (32, 1), 0, len(text) - 33)
+        starts = jax.random.randint(key, (64, 1), 0, len(text) - 33)
         window = text[starts + jnp.arange(33)].astype(jnp.int32)
         return window[:, :-1], window[:, 1:]
 
@@ -59,12 +60,11 @@ def transformer():
     )
 
 
-class ConvNet(nn.Module):
+class VisionTransformer(nn.Module):
     @nn.compact
-    def __call__(self, x):
-        for features in 16, 32, 32:
-            x = nn.gelu(nn.Conv(features, (3, 3), strides=2)(x))
-        return nn.Dense(10)(nn.gelu(nn.Dense(64)(x.reshape(len(x), -1))))
+    def __call__(self, images):
+        patches = images.reshape(-1, 4, 7, 4, 7).swapaxes(2, 3).reshape(-1, 16, 49)
+        return nn.Dense(10)(_blocks(nn.Dense(32)(patches), 2).mean(axis=1))
 
 
 def classifier():
@@ -84,7 +84,7 @@ def classifier():
         return data[0][rows[:, None], at[:, 0], at[:, 1]].reshape(-1, 28, 28, 1), data[1][rows]
 
     train, held_out = ((images[rows], labels[rows]) for rows in (~held_out, held_out))
-    return Task(ConvNet(), cross_entropy, sample, train, held_out, 1500)
+    return Task(VisionTransformer(), cross_entropy, sample, train, held_out, 1500)
 
 
 def _photograph():

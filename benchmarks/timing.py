@@ -24,8 +24,8 @@ def race(contestants, rounds=9, turn=0.05):
         seconds(fn)
         calls[name] = max(1, round(turn / seconds(fn)))
     times = {name: [] for name in contestants}
-    for _ in range(rounds):
-        for name, fn in contestants.items():
+    for turn_number in range(rounds):
+        for name, fn in list(contestants.items())[:: -1 if turn_number % 2 else 1]:
             times[name].append(seconds(fn, calls[name]))
     return {name: statistics.median(values) for name, values in times.items()}
 

@@ -1,6 +1,9 @@
 """Gradient transformations for JAX that decompose, from momentum to Newton."""
 
-from gradtx import curvature
+import importlib
+from types import ModuleType
+
+from gradtx import curvature, problems
 from gradtx.core.algebra import (
     accumulate,
     carry_rounding,
@@ -15,8 +18,11 @@ from gradtx.core.algebra import (
 )
 from gradtx.core.leaves import apply_updates
 from gradtx.core.transformation import Transformation, recipe
+from gradtx.drivers.fit import Fit, fit
 from gradtx.drivers.minimize import least_squares, minimize
+from gradtx.drivers.ranking import Sweep
 from gradtx.drivers.result import Result
+from gradtx.drivers.sweep import sweep
 from gradtx.first_order.averages import (
     bias_correction,
     blend_with_past,
@@ -69,8 +75,10 @@ from gradtx.second_order.quasi_newton import bfgs, lbfgs, scale_by_bfgs, scale_b
 from gradtx.second_order.tracking import track_sharpness
 
 __all__ = [
+    "Fit",
     "Matrix",
     "Result",
+    "Sweep",
     "Transformation",
     "accumulate",
     "adabelief",
@@ -94,6 +102,7 @@ __all__ = [
     "curvature",
     "debiased_ema",
     "describe",
+    "fit",
     "graft",
     "identity",
     "in_eigenbasis",
@@ -112,6 +121,7 @@ __all__ = [
     "on_matrices",
     "orthogonalize",
     "parallel",
+    "problems",
     "ratio",
     "recall",
     "recipe",
@@ -139,8 +149,16 @@ __all__ = [
     "soap",
     "state_bytes",
     "step_count",
+    "sweep",
     "track_sharpness",
     "value_and_grad_from_state",
     "with_loss",
     "wolfe_search",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # matplotlib is optional, and slow to import.
+    if name == "plot":
+        return importlib.import_module("gradtx.plot")
+    raise AttributeError(f"module 'gradtx' has no attribute {name!r}")

@@ -13,11 +13,11 @@ import jax
 import numpy as np
 import optax
 
-from gradtx.core.runner import hashable
+from gradtx.core.runner import Form, hashable
 from gradtx.core.settings import Tree
 
 _CACHE_SIZE = 64
-_cache: OrderedDict[Hashable, list] = OrderedDict()
+_cache: OrderedDict[Hashable, "_Compiled"] = OrderedDict()
 
 
 def is_transformation(node: Any) -> bool:
@@ -30,38 +30,40 @@ def _is_data(leaf: Any) -> bool:
     )
 
 
-def call_compiled(body: Callable, functions: tuple, settings: tuple, data: Tree) -> Any:
-    """`body(*functions, *settings, data)` under `jit`, compiled once for each form of `data`.
+def compiled(body: Callable, functions: tuple, settings: tuple) -> Callable[[Tree], Any]:
+    """`data -> body(*functions, *settings, data)` under `jit`, shared between equal requests.
 
     `data` may hold strings and other objects that are not arrays. A plain `jit` would go on using
     the values that `functions` closed over when it first saw them, and a notebook changes those
     all the time.
     """
-    leaves, treedef = jax.tree.flatten(data, is_leaf=is_transformation)
-    arrays = [x if _is_data(x) else None for x in leaves]
-    others = [None if _is_data(x) else x for x in leaves]
-    key = body, treedef, *map(hashable, (*functions, *settings, *others))
-
-    entry = _cache.pop(key, None)
-    if entry is None or not _same(entry[1], _surroundings(functions)):
-        if entry:
-            # While the old trace lives, JAX reuses its float32 copy of a changed NumPy array.
-            entry.clear()
-            gc.collect()
-
-        def run(arrays: list) -> Any:
-            merged = [b if a is None else a for a, b in zip(arrays, others, strict=True)]
-            with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
-                result = body(*functions, *settings, treedef.unflatten(merged))
-            # Taken after tracing, so that a function which counts its own calls is not new.
-            fresh[1] = _surroundings(functions)
-            return result
-
-        entry = fresh = [jax.jit(run), []]
-    _cache[key] = entry
+    key = body, *map(hashable, (*functions, *settings))
+    found = _cache.pop(key, None)
+    if found and not _same(found.surroundings, _surroundings(functions)):
+        # While the old trace lives, JAX reuses its float32 copy of a changed NumPy array.
+        found = None
+        gc.collect()
+    _cache[key] = found = found or _Compiled(body, functions, settings)
     if len(_cache) > _CACHE_SIZE:
         _cache.popitem(last=False)
-    return entry[0](arrays)
+    return found
+
+
+class _Compiled:
+    def __init__(self, body: Callable, functions: tuple, settings: tuple) -> None:
+        self.surroundings: list = []
+
+        def run(arrays: list, form: Form) -> Any:
+            result = body(*functions, *settings, form.fill({True: arrays}))
+            # Taken after tracing, so that a function which counts its own calls is not new.
+            self.surroundings = _surroundings(functions)
+            return result
+
+        self._run = jax.jit(run, static_argnums=1)
+
+    def __call__(self, data: Tree) -> Any:
+        leaves, treedef = jax.tree.flatten(data, is_leaf=is_transformation)
+        return self._run(list(filter(_is_data, leaves)), Form(treedef, leaves, _is_data))
 
 
 def _surroundings(functions: tuple) -> list:
@@ -82,7 +84,7 @@ def _names(code: types.CodeType) -> tuple[str, ...]:
 
 
 def _reads(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
-    """`value`, and what it holds or refers to: variables, attributes, and NumPy arrays' contents."""
+    """`value`, and the variables, attributes and NumPy contents that it refers to."""
     yield value
     if depth == 0 or id(value) in seen or isinstance(value, jax.Array | types.ModuleType | type):
         return

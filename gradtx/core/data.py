@@ -1,11 +1,13 @@
 """Turns parameters and data, as people type them, into arrays."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from gradtx.core.leaves import is_trainable
 from gradtx.core.settings import Tree
@@ -74,3 +76,22 @@ def count_examples(data: Tree) -> int:
     if not any(lengths.values()):
         raise ValueError("there is no data: expected arrays with one row or more")
     return next(iter(lengths.values()))
+
+
+def take_rows(data: Tree, index: Any) -> Tree:
+    return jax.tree.map(lambda x: x[index] if is_batched(x) else x, data)
+
+
+def mean_over_batches(fn: Callable[[Tree], Tree], data: Tree, size: int | None) -> Tree:
+    """`fn(data)`, for a function that is a mean over the examples, `size` of them at a time."""
+    if size is None or size >= (count := count_examples(data)):
+        return fn(data)
+    whole, rest = divmod(count, size)
+
+    def add(total: Tree, index: jax.Array) -> Tree:
+        part = fn(take_rows(data, index))
+        return jax.tree.map(lambda t, x: t + len(index) / count * x, total, part)
+
+    total = optax.tree.zeros_like(jax.eval_shape(lambda: fn(take_rows(data, jnp.arange(size)))))
+    total = jax.lax.fori_loop(0, whole, lambda i, t: add(t, i * size + jnp.arange(size)), total)
+    return add(total, jnp.arange(count - rest, count)) if rest else total

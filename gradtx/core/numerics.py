@@ -1,9 +1,11 @@
 """Squares, roots and norms that neither overflow nor underflow, with finite derivatives at zero."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gradtx.core.leaves import Leaves
@@ -94,3 +96,17 @@ def norm(leaves: Leaves) -> jax.Array:
 
 def all_finite(leaves: Leaves) -> jax.Array:
     return combine(jnp.all, [jnp.isfinite(x).all() for x in leaves], True)
+
+
+def positions(shape: tuple[int, ...]) -> jax.Array:
+    return lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+
+
+def scramble(values: Scalar, seed: Scalar) -> jax.Array:
+    """32 bits that look random, from MurmurHash3's finalizer. It compiles far faster than a key."""
+    bits = (jnp.uint32(values) + 1) * np.uint32(0x9E3779B9) + jnp.uint32(seed) * np.uint32(
+        0x632BE5AB
+    )
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits ^ (bits >> 16)

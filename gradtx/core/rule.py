@@ -49,6 +49,11 @@ class Rule:
         return any(part.makes_step for part in self.parts())
 
     @property
+    def needs_fixed_loss(self) -> bool:
+        """Whether it compares values or gradients across steps, which minibatches would spoil."""
+        return any(part.needs_fixed_loss for part in self.parts())
+
+    @property
     def uses_extras(self) -> bool:
         """Whether `update` reads keyword arguments such as `value_fn`."""
         return any(part.uses_extras for part in self.parts())

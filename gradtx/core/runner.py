@@ -109,7 +109,7 @@ class _Program:
 
     @functools.cached_property
     def compiled(self) -> Callable:
-        return _compile(_Form(self._treedef, self._leaves))
+        return _compile(Form(self._treedef, self._leaves, _kind))
 
 
 def _kind(leaf: Any) -> str | None:
@@ -118,27 +118,33 @@ def _kind(leaf: Any) -> str | None:
     return "array" if isinstance(leaf, jax.Array | np.ndarray | Scheduled) else None
 
 
-class _Form:
-    """What is left of a rule without its numbers."""
+class Form:
+    """What is left of a tree without its data: the static part of a compiled call."""
 
-    def __init__(self, treedef: Any, leaves: list) -> None:
-        self.treedef = treedef
-        self.slots = [(_kind(x), None if _kind(x) else x) for x in leaves]
-        self._key = treedef, tuple((kind, type(x), hashable(x)) for kind, x in self.slots)
+    def __init__(self, treedef: Any, leaves: list, kind_of: Callable[[Any], Any]) -> None:
+        self._treedef = treedef
+        self._slots = [(kind, None) if (kind := kind_of(x)) else (None, x) for x in leaves]
+        self._key = treedef, tuple(kind or (type(x), hashable(x)) for kind, x in self._slots)
+
+    def fill(self, data: dict) -> Tree:
+        """The tree again, from its leaves of each kind."""
+        sources = {kind: iter(leaves) for kind, leaves in data.items()}
+        return self._treedef.unflatten(
+            next(sources[kind]) if kind else x for kind, x in self._slots
+        )
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Form) and self._key == other._key
+        return isinstance(other, Form) and self._key == other._key
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(form: _Form) -> Callable:
+def _compile(form: Form) -> Callable:
     def update(numbers: tuple, updates: Tree, state: State, params: Tree, _: bool) -> tuple:
-        sources = dict(zip(("float", "array"), map(iter, numbers), strict=True))
-        leaves = [next(sources[kind]) if kind else x for kind, x in form.slots]
-        return _update(form.treedef.unflatten(leaves), updates, state, params, {})
+        rule = form.fill({"float": numbers[0], "array": numbers[1]})
+        return _update(rule, updates, state, params, {})
 
     return jax.jit(update, static_argnums=4)
 

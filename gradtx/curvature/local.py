@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from gradtx.core.calling import call_compiled
-from gradtx.core.data import as_arrays, as_start, count_examples, is_batched
+from gradtx.core.calling import compiled
+from gradtx.core.data import as_arrays, as_start, mean_over_batches
 from gradtx.core.leaves import Layout, cast
 from gradtx.core.numerics import all_finite
 from gradtx.core.settings import COUNT, Tree, checker
@@ -67,24 +66,8 @@ class Local:
     def loss(self, x: Vector, args: tuple) -> jax.Array:
         return cast(self._raw_loss(x, args), v.dtype_of(x))
 
-    def rows(self, index: Any) -> tuple:
-        """The arguments, with only some of the examples."""
-        return jax.tree.map(lambda x: x[index] if is_batched(x) else x, self.args)
-
     def average(self, fn: Callable[[tuple], Tree]) -> Tree:
-        """`fn(args)`, for a function that is a mean over examples, one batch at a time."""
-        if self.batch_size is None or self.batch_size >= (count := count_examples(self.args)):
-            return fn(self.args)
-        size, (whole, rest) = self.batch_size, divmod(count, self.batch_size)
-
-        def add(total: Tree, index: jax.Array) -> Tree:
-            return jax.tree.map(
-                lambda t, x: t + len(index) / count * x, total, fn(self.rows(index))
-            )
-
-        total = optax.tree.zeros_like(jax.eval_shape(lambda: fn(self.rows(jnp.arange(size)))))
-        total = jax.lax.fori_loop(0, whole, lambda i, t: add(t, i * size + jnp.arange(size)), total)
-        return add(total, jnp.arange(count - rest, count)) if rest else total
+        return mean_over_batches(fn, self.args, self.batch_size)
 
     @functools.cached_property
     def product(self) -> Product:
@@ -127,6 +110,7 @@ def diagnostic(*traced: str) -> Callable[[Callable], Callable]:
     def decorate(body: Callable) -> Callable:
         own, check = inspect.signature(body), checker(body)
 
+        @v.precisely
         def run(fun: Callable, batch_size: int | None, static: tuple, data: tuple) -> tuple:
             params, args, key, options = data
             local = Local(fun, params, args, batch_size, key)
@@ -154,8 +138,8 @@ def diagnostic(*traced: str) -> Callable[[Callable], Callable]:
             varying = {name: options.pop(name) for name in traced}
             batch_size = None if batch_size is None else COUNT.check("batch_size", batch_size)
             data = as_start(params), as_arrays(args), key, as_arrays(varying)
-            result, finite, value = call_compiled(
-                run, (fun,), (batch_size, tuple(options.items())), data
+            result, finite, value = compiled(run, (fun,), (batch_size, tuple(options.items())))(
+                data
             )
             if not isinstance(finite, jax.core.Tracer) and not finite:
                 raise ValueError(

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.data import count_examples
+from gradtx.core.data import count_examples, take_rows
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Count, Interval
 from gradtx.curvature.eigen import EXACT_TOP
@@ -138,7 +138,7 @@ def noise_scale_of(local: Local) -> Estimate:
     order, slope = jax.random.permutation(local.key, count), norm(local.gradient)
 
     def sample(index: jax.Array) -> Vector:
-        batch = local.rows(jax.lax.dynamic_slice_in_dim(order, index * size, size))
+        batch = take_rows(local.args, jax.lax.dynamic_slice_in_dim(order, index * size, size))
         gap = norm(v.difference(jax.grad(local.loss)(local.x, batch), local.gradient))
         # Batches drawn without replacement vary less than independent ones.
         return [size * (count - 1) / (count - size) * (gap / v.nonzero(slope)) ** 2]

@@ -40,9 +40,9 @@ def as_bounds(bounds: Any, params: Tree) -> tuple[Vector, Vector] | None:
                 raise ValueError(
                     f"{name()} has shape {np.shape(leaf)}, but its bound {np.shape(bound)}"
                 )
-        if not any(isinstance(bound, jax.core.Tracer) for bound in (lower, upper)):
-            if not np.all(admits_a_value(np.asarray(lower), np.asarray(upper))):
-                raise ValueError(f"the bounds of {name()} are crossed or NaN: {lower} to {upper}")
+        traced = any(isinstance(bound, jax.core.Tracer) for bound in (lower, upper))
+        if not traced and not np.all(admits_a_value(np.asarray(lower), np.asarray(upper))):
+            raise ValueError(f"the bounds of {name()} are crossed or NaN: {lower} to {upper}")
     return sides[0], sides[1]
 
 

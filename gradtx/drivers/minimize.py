@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.algebra import Stage, chain
-from gradtx.core.calling import call_compiled
+from gradtx.core.calling import compiled
 from gradtx.core.data import as_arrays, as_start
 from gradtx.core.label import Label
 from gradtx.core.leaves import Layout, is_narrow
@@ -110,7 +110,7 @@ def _call(
     options = options._replace(max_steps=_STEPS.check("max_steps", options.max_steps))
     params = as_start(params)
     data = params, as_arrays(args if type(args) is tuple else (args,)), as_bounds(bounds, params)
-    result = call_compiled(_minimize, (fun,), (method, options), data)
+    result = compiled(_minimize, (fun,), (method, options))(data)
 
     if result.history and not isinstance(result.steps, jax.core.Tracer):
         length = int(result.steps) + 1
@@ -125,6 +125,7 @@ def _call(
 _STEPS = Interval(0, 2**31 - 1, integer=True)
 
 
+@v.precisely
 def _minimize(fun: Callable, method: Stage | None, options: _Options, data: tuple) -> Result:
     params, args, bounds = data
     given = Layout(params)

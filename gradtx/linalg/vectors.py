@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.core.leaves import Layout, Leaves, cast, widen
-from gradtx.core.numerics import combine
+from gradtx.core.numerics import combine, positions, scramble
 from gradtx.core.settings import Scalar, Tree
 
 Vector: TypeAlias = Leaves
@@ -19,6 +19,17 @@ Product: TypeAlias = Callable[[Vector], Vector]
 # GPUs and TPUs multiply float32 matrices at lower precision unless asked.
 matmul = functools.partial(jnp.matmul, precision="highest")
 tensordot = functools.partial(jnp.tensordot, precision="highest")
+
+
+def precisely(fn: Callable) -> Callable:
+    """Run `fn`, and so the user's loss, with full-precision products, unless the user chose."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: Any) -> Any:
+        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+            return fn(*args)
+
+    return wrapped
 
 
 def split_complex(leaves: Leaves) -> Vector:
@@ -145,18 +156,11 @@ def expand(weights: jax.Array, stacks: Leaves) -> Vector:
 
 
 def scattered(x: Vector, seed: Scalar = 0) -> Vector:
-    """A fixed vector with entries spread over [-1, 1] and no pattern that a problem would share.
-
-    It compiles in a fraction of the time that `jax.random` takes.
-    """
-    vector, offset = [], 1
-    for leaf in x:
-        index = jax.lax.iota(jnp.uint32, leaf.size).reshape(leaf.shape) + np.uint32(offset % 2**32)
-        bits = index * np.uint32(0x9E3779B9) + jnp.uint32(seed) * np.uint32(0x632BE5AB)
-        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):  # MurmurHash3's finalizer.
-            bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    """A fixed vector with entries spread over [-1, 1] and no pattern that a problem would share."""
+    vector = []
+    for number, leaf in enumerate(x):
+        bits = scramble(positions(leaf.shape), scramble(np.uint32(number), seed))
         vector.append(jnp.zeros_like(leaf) + (bits.astype(leaf.dtype) / 2.0**31 - 1))
-        offset += leaf.size
     return vector
 
 

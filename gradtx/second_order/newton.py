@@ -40,6 +40,10 @@ class NewtonStep(Rule):
         return objective.space.join(v.unravel(solution, x))
 
     @property
+    def needs_fixed_loss(self) -> bool:
+        return True
+
+    @property
     def uses_extras(self) -> bool:
         return True
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from gradtx.core.algebra import Stage
 from gradtx.core.leaves import Layout, Leaves, cast, fresh, is_narrow
-from gradtx.core.numerics import all_finite
+from gradtx.core.numerics import all_finite, positions, scramble
 from gradtx.core.rounding import round_to
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Tree
@@ -171,6 +171,10 @@ class Search(Rule):
         return objective.space.join(change)
 
     @property
+    def needs_fixed_loss(self) -> bool:
+        return True
+
+    @property
     def makes_step(self) -> bool:
         return True
 
@@ -193,8 +197,7 @@ def _fingerprint(fun: Callable, params: Tree) -> jax.Array:
             if part.dtype.itemsize < 4:
                 part = part.astype(jnp.float32)
             bits = jax.lax.bitcast_convert_type(part, jnp.uint32)
-            position = jax.lax.iota(jnp.uint32, bits.size).reshape(bits.shape)
-            total = total * 31 + ((bits ^ (bits >> 15)) * (2 * position + 1)).sum(dtype=jnp.uint32)
+            total = scramble(bits, positions(bits.shape) + total).sum(dtype=jnp.uint32)
     return total
 
 

@@ -67,7 +67,13 @@ def _review(
     return memory, usable, stood_still
 
 
-class LimitedMemory(Rule):
+class QuasiNewton(Rule):
+    @property
+    def needs_fixed_loss(self) -> bool:
+        return True
+
+
+class LimitedMemory(QuasiNewton):
     size: int
 
     def init(self, layout: Layout) -> Buffers:
@@ -148,7 +154,7 @@ def scale_by_lbfgs(memory_size: Count = 10) -> Rule:
     return LimitedMemory(memory_size)
 
 
-class Dense(Rule):
+class Dense(QuasiNewton):
     self_scaled: bool
 
     def init(self, layout: Layout) -> Buffers:

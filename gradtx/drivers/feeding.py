@@ -1,0 +1,77 @@
+"""Checks the data, the batch size and the length of a training run."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gradtx.core.data import as_arrays, count_examples, is_number_list
+from gradtx.core.settings import COUNT, Interval, Tree
+from gradtx.drivers.training import Pace
+
+_LENGTH = Interval(0, 2**31 - 1, integer=True)
+
+
+def is_stream(data: Any) -> bool:
+    """Whether `data` yields batches, as opposed to being arrays."""
+    if type(data) is list:
+        return bool(data) and isinstance(data[0], tuple | Mapping)
+    return (
+        isinstance(data, Iterable)
+        and not isinstance(data, tuple | Mapping | str)
+        and not hasattr(data, "__array__")
+    )
+
+
+def as_batch(data: Tree) -> tuple:
+    """The positional arguments that the loss gets, on the device."""
+    is_several = type(data) is tuple or (type(data) is list and not is_number_list(data))
+    arrays = as_arrays(tuple(data) if is_several else (data,))
+    place = lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.asarray(x))
+    return jax.tree.map(place, arrays)
+
+
+class Feed(NamedTuple):
+    data: tuple
+    batch_size: int | None
+    period: int  # Steps in an epoch.
+    steps: int
+
+    def pace(self, evaluate_every: int | None, log_rows: int, log_params: bool) -> Pace:
+        return Pace(
+            self.batch_size,
+            evaluate_every,
+            min(max(2 * self.period, 10), 100),
+            log_rows,
+            log_params,
+        )
+
+
+def length(epochs: int | None, steps: int | None) -> tuple[int | None, int | None]:
+    if epochs is not None and steps is not None:
+        raise ValueError("give epochs or steps, not both")
+    if steps is not None:
+        return None, _LENGTH.check("steps", steps)
+    return _LENGTH.check("epochs", 1 if epochs is None else epochs), None
+
+
+def feed(data: Tree, batch_size: int | None, epochs: int | None, steps: int | None) -> Feed:
+    epochs, steps = length(epochs, steps)
+    if type(data) is tuple and not data and steps is not None and batch_size is None:
+        return Feed((), None, 1, steps)
+    data = as_batch(data)
+    count = count_examples(data)
+    size = count if batch_size is None else min(COUNT.check("batch_size", batch_size), count)
+    period = -(-count // size)
+    total = steps if epochs is None else epochs * period
+    return Feed(data, size if size < count else None, period, _LENGTH.check("steps", total))
+
+
+def held_out_arrays(held_out: Tree) -> tuple | None:
+    if held_out is None:
+        return None
+    if is_stream(held_out):
+        raise TypeError("held_out must be arrays, not an iterator of batches")
+    count_examples(arrays := as_batch(held_out))
+    return arrays

@@ -1,0 +1,274 @@
+"""`fit`: a training loop that can be stopped and taken up again."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm
+
+from gradtx.core.calling import compiled
+from gradtx.core.data import as_start, count_examples
+from gradtx.core.settings import COUNT, Interval, Tree
+from gradtx.core.transformation import rule_of
+from gradtx.drivers.feeding import Feed, as_batch, feed, held_out_arrays, is_stream, length
+from gradtx.drivers.training import (
+    Log,
+    Pace,
+    Position,
+    Trainer,
+    begin,
+    check_noise,
+    ended_badly,
+    merge,
+    split,
+)
+from gradtx.second_order.objective import recorded
+
+SEED = Interval(0, 2**32, integer=True)
+_SECONDS_BETWEEN_REPORTS = 0.2
+
+
+class FitHistory(NamedTuple):
+    """The loss on each step's batch, and the held-out loss after each of `held_out_steps`.
+
+    `params`, if asked for, stacks the start and the parameters after each step.
+    """
+
+    loss: np.ndarray
+    held_out: np.ndarray
+    held_out_steps: np.ndarray
+    params: Tree | None
+
+
+class Fit(NamedTuple):
+    """The outcome of `fit`. Pass it in place of the parameters to go on from here."""
+
+    params: Tree
+    opt_state: Tree
+    model_state: Tree
+    history: FitHistory
+    status: Literal["finished", "diverged", "interrupted"]
+    steps: int
+    skipped: int
+    held_out_loss: float | None
+    position: tuple  # The seed, and what the test for divergence has seen.
+
+    def __repr__(self) -> str:
+        text = f"{self.status} after {self.steps:,} steps"
+        if self.steps:
+            text += f", last loss {self.history.loss[-1]:.4g}"
+        if self.held_out_loss is not None:
+            text += f", held-out loss {self.held_out_loss:.4g}"
+        return text + f", {self.skipped:,} non-finite steps skipped" * bool(self.skipped)
+
+
+def fit(
+    loss: Callable,
+    params: Tree | Fit,
+    data: Any,
+    tx: Any,
+    *,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    held_out: Any = None,
+    evaluate_every: int | None = None,
+    model_state: Tree = None,
+    seed: int = 0,
+    keep_params: bool = False,
+    progress: bool = True,
+) -> Fit:
+    """Train `loss(params, *batch)`, a mean over examples, with a gradtx or Optax transformation.
+
+    A loss with a parameter named `key` or `rng` gets a new random key at each step. One with a
+    parameter named `train` gets `False` there during evaluation. Steps whose loss or gradient is
+    not finite are skipped. The run stops as "diverged" when that goes on, or when the loss stays
+    above 10,000 times `max(|first loss|, 1)`. On Ctrl-C it returns what it has.
+
+    Args:
+        loss: with `model_state`, it also takes `state=` and returns `(loss, new state)`.
+        params: the start, or an earlier result to go on from.
+        data: a tuple of arrays with one row for each example, one array or dict of them, or an
+            iterable of such batches. `()` with `steps` runs a loss that takes no data.
+        tx: the optimizer.
+        batch_size: 1 for stochastic descent, `None` for the full batch. Each epoch is shuffled
+            anew, and its last batch may be smaller.
+        epochs: how many passes to add. The default is 1.
+        steps: how many steps to add, in place of `epochs`.
+        held_out: arrays like `data`, to evaluate on.
+        evaluate_every: in steps. By default once an epoch, or every 100 batches of an iterable.
+        model_state: what the model carries but does not train, such as batch statistics.
+        seed: for the order of the examples and the keys.
+        keep_params: record the parameters after every step.
+        progress: show a progress bar.
+
+    >>> x = jnp.linspace(0, 1, 50)
+    >>> loss = lambda slope, x, y: ((slope * x - y) ** 2).mean()
+    >>> result = gradtx.fit(loss, 0, (x, 3 * x), gradtx.sgd(0.5), batch_size=8, epochs=10, progress=False)
+    >>> print(result.status, f"{result.params:.3f}")
+    finished 3.000
+    """
+    rule_of(tx)
+    stream = is_stream(data)
+    if stream and batch_size is not None:
+        raise ValueError("batch_size applies to arrays, and an iterable brings its own batches")
+    source = Feed((), None, 100, 0) if stream else feed(data, batch_size, epochs, steps)
+    held_out, earlier = held_out_arrays(held_out), params if isinstance(params, Fit) else None
+    trained, others = split(earlier.params if earlier else as_start(params))
+    check_noise(tx, trained, loss, stream or source.batch_size is not None)
+    if earlier:
+        at = Position(
+            trained, _without_record(earlier.opt_state), earlier.model_state, *earlier.position
+        )
+    else:
+        at = compiled(_begin, (), (tx,))(
+            (trained, model_state, np.uint32(SEED.check("seed", seed)))
+        )
+
+    every = (
+        source.period if evaluate_every is None else COUNT.check("evaluate_every", evaluate_every)
+    )
+    pace = source.pace(every, 1 if stream else 64 if keep_params else 4096, keep_params)
+    run = compiled(_run, (loss,), (tx, pace))
+    advance = lambda at, data, stop: run((at, others, data, held_out, stop))
+    if stream:
+        chunks, total = _over_stream(advance, at, _batches(data, *length(epochs, steps))), steps
+    else:
+        chunks, total = _over_arrays(advance, at, source, pace.log_rows), source.steps
+
+    # One assignment commits each chunk, so an interrupt finds the position and its logs in step.
+    done: tuple[Position, tuple] = at, ()
+    status: Any = "finished"
+    with tqdm(total=total, unit="step", disable=not progress) as bar:
+        try:
+            for at, log in chunks:
+                if ended_badly(at) and not all(
+                    np.isfinite(x).all() for x in jax.tree.leaves(at.params)
+                ):
+                    status = "diverged"  # Keep the last parameters that were finite.
+                    break
+                done = at, (done[1], log)
+                bar.set_postfix(loss=f"{log.loss[-1]:.4g}", refresh=False)
+                bar.update(len(log.loss))
+        except KeyboardInterrupt:
+            status = "interrupted"
+        at = done[0]
+        status = "diverged" if status == "finished" and ended_badly(at) else status
+        bar.set_description(status)
+
+    history = _extend(
+        earlier and earlier.history, done[1], trained if keep_params else None, every, held_out
+    )
+    final = None
+    if held_out is not None:
+        is_known = at.steps in history.held_out_steps[-1:]
+        final = float(
+            history.held_out[-1]
+            if is_known
+            else compiled(_evaluate, (loss,), (tx, pace))((at, others, held_out))
+        )
+    return Fit(
+        merge(at.params, others),
+        *at[1:3],
+        history,
+        status,
+        int(at.steps),
+        int(at.skipped),
+        final,
+        at[3:],
+    )
+
+
+def _without_record(state: Tree) -> Tree:
+    """A search's last evaluation says nothing if the data or the loss have changed since."""
+    record = recorded(state)
+    return state | {"search": record | {"value": record["value"] + jnp.inf}} if record else state
+
+
+def _begin(tx: Any, data: tuple) -> Position:
+    return begin(tx, *data)
+
+
+def _run(loss: Callable, tx: Any, pace: Pace, data: tuple) -> tuple[Position, Log]:
+    at, others, *rest = data
+    return Trainer(loss, tx, pace, others).run(at, *rest)
+
+
+def _evaluate(loss: Callable, tx: Any, pace: Pace, data: tuple) -> jax.Array:
+    at, others, held_out = data
+    return Trainer(loss, tx, pace._replace(batch_size=1), others).evaluate(at, held_out)
+
+
+def _over_arrays(
+    advance: Callable, at: Position, source: Feed, most: int
+) -> Iterator[tuple[Position, Log]]:
+    """Chunks of steps, each about as long as the wait between two reports."""
+    now, size = int(at.steps), 8
+    end = now + source.steps
+    while now < end and not at.diverged:
+        started = time.perf_counter()
+        at, log = advance(at, source.data, min(now + size, end))
+        made = int(at.steps) - now
+        now, speed = now + made, made / (time.perf_counter() - started)
+        size = int(np.clip(speed * _SECONDS_BETWEEN_REPORTS, 1, most))
+        yield at, jax.tree.map(lambda rows, made=made: np.asarray(rows)[:made], log)
+
+
+def _batches(data: Any, epochs: int | None, steps: int | None) -> Iterator[tuple]:
+    if iter(data) is data and epochs is not None and epochs > 1:
+        raise ValueError("an iterator runs only once: give steps, or an iterable that starts again")
+
+    def passes() -> Iterator[tuple]:
+        for number in itertools.count() if epochs is None else range(epochs):
+            batch = None
+            for batch in map(as_batch, data):
+                count_examples(batch)
+                yield batch
+            if batch is None and number:
+                return
+            if batch is None:
+                raise ValueError("there is no data: the iterable yielded no batch")
+
+    return itertools.islice(passes(), steps)
+
+
+def _over_stream(
+    advance: Callable, at: Position, batches: Iterator[tuple]
+) -> Iterator[tuple[Position, Log]]:
+    for stop, batch in enumerate(batches, int(at.steps) + 1):
+        if at.diverged:
+            return
+        at, log = advance(at, batch, stop)
+        yield at, jax.device_get(log)
+
+
+def _extend(
+    old: FitHistory | None, chain: tuple, start: Tree, every: int, held_out: Any
+) -> FitHistory:
+    """Add logs, nested as `((..., second last), last)`, to a history."""
+    logs: list[Log] = []
+    while chain:
+        chain, log = chain
+        logs.append(log)
+    logs.reverse()
+    old = old or FitHistory(np.zeros(0, "f4"), np.zeros(0, "f4"), np.zeros(0, int), None)
+    losses = np.concatenate([old.loss, *(log.loss for log in logs)])
+    steps = np.arange(len(old.loss), len(losses)) + 1
+    evaluated = (steps % every == 0) & (held_out is not None)
+    values = np.concatenate([old.held_out[:0], *(log.held_out for log in logs)])[evaluated]
+    path = None
+    if start is not None:
+        head = jax.tree.map(lambda x: x[None], start) if old.params is None else old.params
+        path = jax.tree.map(
+            lambda *parts: np.concatenate(parts), head, *(log.params for log in logs)
+        )
+    return FitHistory(
+        losses,
+        np.append(old.held_out, values),
+        np.append(old.held_out_steps, steps[evaluated]),
+        path,
+    )

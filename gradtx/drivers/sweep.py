@@ -1,0 +1,183 @@
+"""`sweep`: many training runs in one vectorized call."""
+
+import functools
+import inspect
+import itertools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm
+
+from gradtx.core.calling import compiled
+from gradtx.core.data import as_start
+from gradtx.core.settings import COUNT, Tree
+from gradtx.curvature.operator import equations
+from gradtx.drivers.feeding import feed, held_out_arrays, is_stream
+from gradtx.drivers.ranking import Sweep, Trial
+from gradtx.drivers.training import Pace, Trainer, begin, check_noise, ended_badly, split
+
+_HOST_MEMORY = 2**31
+
+
+def sweep(
+    loss: Callable,
+    params: Tree | Callable[[jax.Array], Tree],
+    data: Any,
+    optimizers: Callable | Sequence[Callable] | Mapping[str, Callable],
+    grid: Sequence[float] | Mapping[str, Any],
+    *,
+    seeds: int = 1,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    held_out: Any = None,
+    model_state: Tree = None,
+    keep_params: bool = False,
+    memory: int | None = None,
+    progress: bool = True,
+) -> Sweep:
+    """Run `fit` for every setting of every optimizer, and rank them by their final loss.
+
+    That is the held-out loss if there is one. Each optimizer compiles once, and once more for each
+    value of a setting that is not a real number.
+
+    Args:
+        loss: as in `fit`, like the arguments not listed here. The data must be arrays.
+        params: the start, or a function that makes one from a random key.
+        optimizers: a function such as `gradtx.adam`, or a list or dict of them.
+        grid: learning rates, a dict of each argument's values, or one of those for each optimizer.
+        seeds: how many runs of each setting, with seeds 0, 1, ...
+        memory: the bytes that runs may take at once. By default half of an accelerator's, or 2 GiB.
+
+    >>> canyon = gradtx.problems.canyon(10)
+    >>> print(gradtx.sweep(canyon, canyon.start, (), gradtx.sgd, [0.01, 0.1, 1], steps=20, progress=False))
+    optimizer  learning_rate  training loss
+    sgd        0.1            0.05912        best
+    sgd        0.01           2.69
+    sgd        1              diverged
+    """
+    if is_stream(data):
+        raise TypeError("sweep needs arrays, since every run must see the same examples")
+    source, held_out = feed(data, batch_size, epochs, steps), held_out_arrays(held_out)
+    pace, seeds = source.pace(None, max(source.steps, 1), keep_params), COUNT.check("seeds", seeds)
+    makes_params = (
+        inspect.isroutine(params)
+        or isinstance(params, functools.partial)
+        or hasattr(params, "lower")
+    )
+    initial, start = (params, None) if makes_params else (None, as_start(params))
+    shared = start, model_state, source.data, held_out, source.steps
+    if memory is None:
+        memory = (jax.local_devices()[0].memory_stats() or {}).get(
+            "bytes_limit", 2 * _HOST_MEMORY
+        ) // 2
+
+    factories = _named(optimizers)
+    grids = {name: _grid_for(name, factory, grid, factories) for name, factory in factories.items()}
+    groups = [
+        (name, *group) for name in factories for group in _groups(factories[name], grids[name])
+    ]
+    trials = []
+    for name, fixed, points in tqdm(groups, unit="optimizer", disable=not progress):
+        varied = [key for key in grids[name] if key not in dict(fixed)]
+        columns = {key: np.repeat([float(p[key]) for p in points], seeds) for key in varied}
+        runs = columns, np.tile(np.arange(seeds, dtype="u4"), len(points))
+        run = compiled(_run_all, (loss, factories[name], initial), (fixed, pace, memory))
+        outcomes = jax.tree.map(
+            lambda x: np.asarray(x).reshape(-1, seeds, *x.shape[1:]), run((runs, shared))
+        )
+        for index, point in enumerate(points):
+            final, diverged, curves, paths = jax.tree.map(lambda x, i=index: x[i], outcomes)
+            failed = bool(diverged.any() or not np.isfinite(final).all())
+            trials.append(
+                Trial(name, point, factories[name](**point), final, failed, curves, paths)
+            )
+    return Sweep(trials, grids, "training loss" if held_out is None else "held-out loss")
+
+
+def _named(optimizers: Any) -> dict[str, Callable]:
+    if not isinstance(optimizers, Mapping):
+        factories = (
+            [optimizers] if callable(optimizers) or hasattr(optimizers, "init") else optimizers
+        )
+        names = [getattr(getattr(f, "func", f), "__name__", "optimizer") for f in factories]
+        unique = [
+            name if names.count(name) == 1 else f"{name} {i + 1}" for i, name in enumerate(names)
+        ]
+        optimizers = dict(zip(unique, factories, strict=True))
+    if not optimizers or not all(map(callable, optimizers.values())):
+        raise TypeError("pass functions that build optimizers, such as gradtx.adam, uncalled")
+    return dict(optimizers)
+
+
+def _grid_for(name: str, factory: Callable, grid: Any, names: Mapping) -> dict[str, list]:
+    if isinstance(grid, Mapping) and grid.keys() == names.keys():
+        grid = grid[name]
+    if not isinstance(grid, Mapping):
+        grid = {next(iter(inspect.signature(factory).parameters)): grid}
+    as_list = lambda x: (
+        list(x) if isinstance(x, list | tuple | range) else np.atleast_1d(x).tolist()
+    )
+    grid = {key: as_list(values) for key, values in grid.items()}
+    if not all(grid.values()):
+        raise ValueError(f"the grid for {name} has a setting with no values: {grid}")
+    return grid
+
+
+def _groups(factory: Callable, grid: dict[str, list]) -> list[tuple[tuple, list[dict]]]:
+    """The grid's points, grouped by the settings that cannot be traced."""
+    parameters = inspect.signature(factory).parameters
+
+    def is_real(key: str, value: Any) -> bool:
+        counts = key in parameters and type(parameters[key].default) is int
+        return isinstance(value, numbers.Real) and not isinstance(value, bool) and not counts
+
+    static = [key for key, values in grid.items() if not all(is_real(key, x) for x in values)]
+    groups: dict[tuple, list[dict]] = {}
+    for values in itertools.product(*grid.values()):
+        point = dict(zip(grid, values, strict=True))
+        factory(**point)  # Traced settings escape its checks.
+        groups.setdefault(tuple((key, point[key]) for key in static), []).append(point)
+    return list(groups.items())
+
+
+def _run_all(
+    loss: Callable,
+    factory: Callable,
+    initial: Callable | None,
+    fixed: tuple,
+    pace: Pace,
+    memory: int,
+    data: tuple,
+) -> tuple:
+    runs, (start, model_state, train, held_out, steps) = data
+
+    @jax.jit
+    def run_one(run: tuple) -> tuple:
+        settings, seed = run
+        tx = factory(**settings, **dict(fixed))
+        trained, others = split(start if initial is None else initial(jax.random.key(seed)))
+        check_noise(tx, trained, loss, pace.batch_size is not None)
+        trainer = Trainer(loss, tx, pace, others)
+        at, log = trainer.run(begin(tx, trained, model_state, seed), train, None, steps, False)
+        path = None
+        if pace.log_params:
+            path = jax.tree.map(
+                lambda x, rows: jnp.concatenate([x[None], rows]), trained, log.params
+            )
+        return trainer.evaluate(at, held_out or train), ended_badly(at), log.loss, path
+
+    # No run holds more than all of its intermediate values together, and most hold far less.
+    traced = jax.make_jaxpr(run_one)(jax.tree.map(lambda x: x[0], runs))
+    values = [x.aval for equation in equations(traced) for x in equation.outvars]
+    footprint = sum(x.size * x.dtype.itemsize for x in values if hasattr(x, "dtype")) // 4
+    count = len(runs[1])
+    rounds = -(-count // max(memory // max(footprint, 1), 1))
+    # Equal rounds share one compilation, so the last one repeats some runs.
+    padded = np.arange(rounds * -(-count // rounds)).reshape(rounds, -1) % count
+    outcomes = jax.lax.map(jax.vmap(run_one), jax.tree.map(lambda x: x[padded], runs))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], outcomes)

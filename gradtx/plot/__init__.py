@@ -1,0 +1,9 @@
+"""Pictures of landscapes, runs and curvature. Needs matplotlib: install the `plot` extra.
+
+Each function draws on `ax`, or on a new figure, and returns the axes.
+"""
+
+from gradtx.plot.charts import losses, slice, spectrum, sweep
+from gradtx.plot.landscapes import animate, paths
+
+__all__ = ["animate", "losses", "paths", "slice", "spectrum", "sweep"]
