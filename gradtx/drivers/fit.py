@@ -165,7 +165,7 @@ def fit(
     )
     final = None
     if held_out is not None:
-        is_known = at.steps in history.held_out_steps[-1:]
+        is_known = int(at.steps) in history.held_out_steps[-1:]
         final = float(
             history.held_out[-1]
             if is_known

@@ -56,8 +56,8 @@ def sweep(
     >>> canyon = gradtx.problems.canyon(10)
     >>> print(gradtx.sweep(canyon, canyon.start, (), gradtx.sgd, [0.01, 0.1, 1], steps=20, progress=False))
     optimizer  learning_rate  training loss
-    sgd        0.1            0.05912        best
-    sgd        0.01           2.69
+    sgd        0.1            0.05794        best
+    sgd        0.01           2.67
     sgd        1              diverged
     """
     if is_stream(data):

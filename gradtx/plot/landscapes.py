@@ -55,7 +55,9 @@ def _draw(fun: Callable, runs: Any, extent: Any, ax: Axes | None) -> tuple[Axes,
         drawn.append((curve, head, points))
     for kind, marker in ("minima", "*"), ("saddles", "x"), ("maxima", "^"):
         if points := getattr(fun, kind, ()):
-            entries.append((ax.scatter(*np.transpose(points), 45, "k", marker, zorder=3), kind))
+            entries.append(
+                (ax.scatter(*np.transpose(points), s=45, c="k", marker=marker, zorder=3), kind)
+            )
     ax.set(xlim=extent[0], ylim=extent[1], aspect="equal")
     legend(ax, entries)
     return ax, drawn

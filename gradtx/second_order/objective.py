@@ -154,6 +154,7 @@ class Search(Rule):
         if not hasattr(step.extras["value_fn"], "problem"):  # A driver's loss never changes.
             identity = _fingerprint(objective.fun, objective.space.params(start.x))
         unchanged = v.equal(record["point"], start.x) & (record["objective"] == identity)
+        unchanged &= record["value"] == start.value
         # One failure resets the method. After a second, there is nothing new to try from here.
         failures = jnp.where(unchanged, record["failures"], 0)
         hopeless = (failures >= 2) | ~start.finite
