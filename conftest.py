@@ -8,6 +8,8 @@ import pytest
 
 import gradtx
 
+jax.config.update("jax_num_cpu_devices", 4)
+
 
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):

@@ -35,6 +35,7 @@ from gradtx.first_order.averages import (
     scale_by_ema,
     scale_by_momentum,
 )
+from gradtx.first_order.conversion import from_optax, in_bfloat16
 from gradtx.first_order.guards import clip_by_global_norm, skip_nonfinite
 from gradtx.first_order.optimizers import (
     adabelief,
@@ -103,8 +104,10 @@ __all__ = [
     "debiased_ema",
     "describe",
     "fit",
+    "from_optax",
     "graft",
     "identity",
+    "in_bfloat16",
     "in_eigenbasis",
     "lamb",
     "lbfgs",

@@ -73,6 +73,7 @@ CATALOGUE = {
     "scale_by_newton": lambda: descending(gx.scale_by_newton(0.1)),
     "track_sharpness": lambda: descending(gx.track_sharpness(20)),
     "graft": lambda: descending(gx.graft(gx.scale_by_rms(), gx.identity())),
+    "in_bfloat16": lambda: gx.in_bfloat16(gx.adam(0.05)),
     "in_eigenbasis": lambda: descending(gx.in_eigenbasis(gx.scale_by_momentum(0.5), damping=None)),
     "muon": lambda: gx.muon(0.05),
     "on_matrices": lambda: descending(gx.on_matrices(gx.scale_by_ema(0.5), gx.scale_by_rms())),

@@ -78,7 +78,9 @@ def test_odd_leaves_stay_and_narrow_and_complex_ones_descend(make):
     for name in "bfloat16", "float16", "complex":
         assert bowl(end[name]) < 0.2 * bowl(params[name]), name
     for leaf in jax.tree.leaves(jax.eval_shape(tx.init, params)):
-        assert leaf.size and (leaf.dtype.itemsize >= 4 or leaf.dtype == bool)
+        assert leaf.size and (
+            leaf.dtype.itemsize >= 4 or leaf.dtype == bool or "bfloat16(" in repr(tx)
+        )
 
 
 def test_prints_compares_and_pickles_as_its_recipe(make):

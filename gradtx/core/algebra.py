@@ -147,10 +147,10 @@ class Accumulate(Rule):
     def init(self, layout: Layout) -> Buffers:
         def buffer(leaf: Any) -> jax.Array:
             dtype = wide(jnp.result_type(leaf))
+            dtype = real(dtype) if self.magnitude else dtype
             if self.dtype is not None:
                 dtype = jnp.result_type(self.dtype, 1j if dtype.kind == "c" else 1.0)
-            start = 0 if isinstance(self.start, str) else self.start
-            return fresh(leaf, start, real(dtype) if self.magnitude else dtype)
+            return fresh(leaf, 0 if isinstance(self.start, str) else self.start, dtype)
 
         yield self.name, layout.mirror(buffer)
 
@@ -166,7 +166,7 @@ class Accumulate(Rule):
             new = [jnp.where(step.count == 0, *pair) for pair in zip(inputs, new, strict=True)]
         step.write(key, new)
         step.mirrors.append((key, self.magnitude))
-        return old if self.delayed else new
+        return old if self.delayed else step.read(key)
 
 
 @recipe
@@ -189,6 +189,7 @@ def accumulate(
         magnitude: give `step` the input's absolute value, and keep a real buffer.
         delayed: output the buffer as it was before this step, which costs a temporary copy.
         dtype: the buffer's dtype. By default the parameter's, or float32 if that is wider.
+            bfloat16 is rounded at random, so that small changes still add up.
 
     >>> tx = gradtx.accumulate(jnp.minimum, name="lowest", start="first")
     >>> _, state = tx.update(jnp.array([2.0, 5.0]), tx.init(jnp.zeros(2)))
@@ -199,8 +200,9 @@ def accumulate(
         raise TypeError(f"step must be a function of a buffer and an input, not {step!r}")
     if isinstance(start, str) and start != "first":
         raise ValueError(f'start must be a number or "first", not {start!r}')
-    if dtype is not None and (not jnp.issubdtype(dtype, jnp.inexact) or wide(dtype) != dtype):
-        raise ValueError(f"a buffer's dtype must be float32 or wider, not {np.dtype(dtype)}")
+    dtype = None if dtype is None else np.dtype(dtype).name
+    if dtype not in (None, "bfloat16", "float32", "float64"):
+        raise ValueError(f"a buffer's dtype must be bfloat16, float32 or float64, not {dtype}")
     return Accumulate(step, settings, name, start, magnitude, delayed, dtype)
 
 

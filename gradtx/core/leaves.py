@@ -59,7 +59,7 @@ def fresh(leaf: Any, value: Any = 0, dtype: Any = None) -> jax.Array:
 
 def fresh_stack(leaf: jax.Array, count: int) -> jax.Array:
     """`count` zero buffers along a new leading axis, each sharded as `leaf`."""
-    return jnp.broadcast_to(fresh(leaf), (count, *leaf.shape))
+    return jax.vmap(lambda: fresh(leaf), axis_size=count)()
 
 
 class Layout:

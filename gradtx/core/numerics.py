@@ -1,6 +1,5 @@
 """Squares, roots and norms that neither overflow nor underflow, with finite derivatives at zero."""
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -99,7 +98,11 @@ def all_finite(leaves: Leaves) -> jax.Array:
 
 
 def positions(shape: tuple[int, ...]) -> jax.Array:
-    return lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    """Each entry's index in row order, built axis by axis so that it shards."""
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis, length in enumerate(shape):
+        index = index * length + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    return index
 
 
 def scramble(values: Scalar, seed: Scalar) -> jax.Array:
@@ -110,3 +113,13 @@ def scramble(values: Scalar, seed: Scalar) -> jax.Array:
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
         bits = (bits ^ (bits >> shift)) * np.uint32(factor)
     return bits ^ (bits >> 16)
+
+
+@jax.jit
+def round_at_random(x: jax.Array, seed: jax.Array) -> jax.Array:
+    """Round to a neighbouring bfloat16 value, with odds that keep the mean. Returns float32."""
+    x = x.astype(jnp.float32)
+    exact = lax.stop_gradient(x)
+    bits = lax.bitcast_convert_type(exact, jnp.uint32) + (scramble(positions(x.shape), seed) >> 16)
+    rounded = lax.bitcast_convert_type(bits & np.uint32(0xFFFF0000), jnp.float32)
+    return jnp.where(jnp.isfinite(x), rounded + (x - exact), x)

@@ -2,12 +2,15 @@
 
 import collections
 import dataclasses
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
-from gradtx.core.leaves import Layout, Leaves, cast, real
+from gradtx.core.leaves import Layout, Leaves, cast, real, widen
+from gradtx.core.numerics import round_at_random, scramble
 from gradtx.core.settings import Scalar, Tree
 
 State: TypeAlias = dict[str, Any]
@@ -105,13 +108,17 @@ class Step:
         return key
 
     def read(self, key: str) -> Leaves:
-        """The leaves of a buffer that mirrors the parameters."""
-        return self.layout.pick(self.state[key], f"the state's {key!r}")
+        """The leaves of a buffer that mirrors the parameters, in their working dtype."""
+        return [widen(x) for x in self.layout.pick(self.state[key], f"the state's {key!r}")]
 
     def write(self, key: str, values: Leaves) -> None:
         """Replace the leaves of such a buffer, keeping their dtypes."""
         old = self.layout.flatten(self.state[key], key)
-        new = [cast(x, old[i].dtype) for i, x in zip(self.layout.active, values, strict=True)]
+        new = []
+        for index, x in zip(self.layout.active, values, strict=True):
+            if old[index].dtype == jnp.bfloat16:
+                x = round_at_random(x, scramble(self.count, zlib.crc32(f"{key}{index}".encode())))
+            new.append(cast(x, old[index].dtype))
         self.state[key] = self.layout.place(new, old)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradtx.core.leaves import Layout, Leaves, cast, widen
 from gradtx.core.numerics import combine, positions, scramble
+from gradtx.core.placement import is_split, split_like, whole
 from gradtx.core.settings import Scalar, Tree
 
 Vector: TypeAlias = Leaves
@@ -146,8 +147,13 @@ def nonzero(x: jax.Array, otherwise: Scalar = 1) -> jax.Array:
 
 def project(stacks: Leaves, x: Vector) -> jax.Array:
     """The inner products of `x` with several vectors, whose leaves are stacked along axis 0."""
-    terms = [tensordot(stack, leaf, leaf.ndim) for stack, leaf in zip(stacks, x, strict=True)]
-    return combine(jnp.sum, terms, jnp.float32(0))
+
+    def products(stack: jax.Array, leaf: jax.Array) -> jax.Array:
+        if is_split(leaf):  # Explicit axes refuse a product along them.
+            return (stack * leaf).sum(axis=range(1, stack.ndim))
+        return tensordot(stack, leaf, leaf.ndim)
+
+    return combine(jnp.sum, list(map(products, stacks, x)), jnp.float32(0))
 
 
 def expand(weights: jax.Array, stacks: Leaves) -> Vector:
@@ -173,12 +179,15 @@ def check_dense(n: int, limit: int, method: str, instead: str) -> None:
 
 
 def ravel(x: Vector) -> jax.Array:
-    return jnp.concatenate([leaf.ravel() for leaf in x] or [jnp.zeros(0, jnp.float32)])
+    return jnp.concatenate([whole(leaf).ravel() for leaf in x] or [jnp.zeros(0, jnp.float32)])
 
 
 def unravel(flat: jax.Array, like: Vector) -> Vector:
     parts = jnp.split(flat, np.cumsum([math.prod(leaf.shape) for leaf in like[:-1]], dtype=int))
-    return [cast(p.reshape(leaf.shape), leaf.dtype) for p, leaf in zip(parts, like, strict=False)]
+    return [
+        split_like(cast(p.reshape(leaf.shape), leaf.dtype), leaf)
+        for p, leaf in zip(parts, like, strict=False)
+    ]
 
 
 def dense(product: Product, like: Vector) -> jax.Array:

@@ -1,6 +1,7 @@
 """Runs any transformation in the eigenbasis of each matrix's Kronecker factors."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Annotated
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from gradtx.core.algebra import Stage
 from gradtx.core.leaves import Layout, Leaves
 from gradtx.core.numerics import sqrt, squared
+from gradtx.core.placement import automatically
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Count, Decay, Interval, Scalar
 from gradtx.core.transformation import recipe, rule_of
@@ -20,10 +22,11 @@ from gradtx.matrix.factors import (
     diagonal,
     if_finite,
     in_turn,
+    kept_apart,
     observe,
     transform,
 )
-from gradtx.matrix.views import Choices
+from gradtx.matrix.views import Choices, Group
 
 
 def _whitening(moments: Sides, damping: Scalar) -> Sides:
@@ -71,43 +74,59 @@ class Eigenbasis(Factored):
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
         key, groups, due = self.claim_factors(step, "eigenbases")
-        factors, updates = dict(step.state[key]), list(updates)
-        for name, group in groups.items():
-            # The averages live in the basis too. Their diagonals are then the eigenvalues.
-            rotated = transform(group.gather(updates), factors[name]["bases"])
-            moments = factors[name]["moments"]
-            weights = None if self.damping is None else _whitening(moments, self.damping)
-            factors[name] = observe(
-                factors[name], jax.lax.stop_gradient(rotated), self.weight, weights
-            )
-            group.scatter(rotated, updates)
-
+        updates, factors = automatically(
+            partial(self._rotate, groups), list(updates), step.state[key]
+        )
         before = len(step.mirrors)
-        updates = list(self.inner.update(updates, step))
+        updates = self.inner.update(updates, step)
         magnitudes = dict(step.mirrors[before:])
-        for name, group in groups.items():
-            back = jax.tree.map(adjoint, factors[name]["bases"])
-            group.scatter(transform(group.gather(updates), back), updates)
 
-        def refresh(factors: dict, buffers: dict[str, Leaves]) -> tuple:
-            factors, buffers = dict(factors), {k: list(leaves) for k, leaves in buffers.items()}
-            parts = ({k: x[part] for k, x in factors.items()} for part in ("moments", "bases"))
-            for name, bases in in_turn(_improve, *parts).items():
-                group, old, moments = groups[name], factors[name]["bases"], factors[name]["moments"]
-                turn = jax.tree.map(lambda a, b: matmul(adjoint(a), b), old, bases)
-                moments = jax.tree.map(
-                    lambda x, t: transform(x, {"left": t, "right": t}), moments, turn
-                )
-                factors[name] = factors[name] | {"bases": bases, "moments": moments}
-                for k, leaves in buffers.items():
-                    group.scatter(_carry_over(group.gather(leaves), turn, magnitudes[k]), leaves)
-            return factors, buffers
+        def finish(updates: Leaves, factors: dict, buffers: dict, due: jax.Array) -> tuple:
+            for name, group in groups.items():
+                back = jax.tree.map(adjoint, factors[name]["bases"])
+                group.scatter(transform(group.gather(updates), back), updates)
+            refresh = partial(_refresh, groups, magnitudes)
+            factors, buffers = jax.lax.cond(due, refresh, lambda *same: same, factors, buffers)
+            return updates, kept_apart(factors), buffers, due
 
         buffers = {k: step.read(k) for k in magnitudes}
-        step.state[key], buffers = jax.lax.cond(due, refresh, lambda *same: same, factors, buffers)
+        updates, step.state[key], buffers, _ = automatically(
+            finish, list(updates), factors, buffers, due
+        )
         for k, leaves in buffers.items():
             step.write(k, leaves)
         return updates
+
+    def _rotate(self, groups: dict[str, Group], updates: Leaves, factors: dict) -> tuple:
+        observed = {}
+        for name, group in groups.items():
+            # The averages live in the basis too. Their diagonals are then the eigenvalues.
+            rotated = transform(group.gather(updates), factors[name]["bases"])
+            weights = (
+                None if self.damping is None else _whitening(factors[name]["moments"], self.damping)
+            )
+            observed[name] = observe(
+                factors[name], jax.lax.stop_gradient(rotated), self.weight, weights
+            )
+            group.scatter(rotated, updates)
+        return updates, observed
+
+
+def _refresh(groups: dict[str, Group], magnitudes: dict, factors: dict, buffers: dict) -> tuple:
+    """Improve the bases, and move all that is stored in them along."""
+    factors, buffers = dict(factors), {k: list(leaves) for k, leaves in buffers.items()}
+    parts = ({k: x[part] for k, x in factors.items()} for part in ("moments", "bases"))
+    for name, bases in in_turn(_improve, *parts).items():
+        turn = jax.tree.map(lambda a, b: matmul(adjoint(a), b), factors[name]["bases"], bases)
+        moments = jax.tree.map(
+            lambda x, t: transform(x, {"left": t, "right": t}), factors[name]["moments"], turn
+        )
+        factors[name] = factors[name] | {"bases": bases, "moments": moments}
+        for k, leaves in buffers.items():
+            groups[name].scatter(
+                _carry_over(groups[name].gather(leaves), turn, magnitudes[k]), leaves
+            )
+    return factors, buffers
 
 
 @recipe

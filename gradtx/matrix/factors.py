@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from gradtx.core.leaves import Layout, real
 from gradtx.core.numerics import squared
+from gradtx.core.placement import device_count, spread
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Scalar
 from gradtx.linalg.vectors import matmul, nonzero
@@ -47,11 +48,25 @@ def in_turn(decompose: Callable, matrices: dict, *others: dict) -> dict:
 
     def call(x: jax.Array, *rest: jax.Array) -> jax.Array:
         nonlocal zero
-        result = decompose(x + jnp.asarray(zero, real(x.dtype)), *rest)
+        # Pad the batch, so that each device decomposes its own share of it.
+        rows = jnp.arange(len(x) + -len(x) % device_count(x)) % len(x)
+        share = lambda a: spread(a[rows] if len(rows) > len(x) else a, x) if jnp.ndim(a) else a
+        result = decompose(*map(share, (x + jnp.asarray(zero, real(x.dtype)), *rest)))[: len(x)]
         zero = jnp.fmin(abs(result[0, 0, 0]), 0)
         return result
 
     return jax.tree.map(call, matrices, *others)
+
+
+def kept_apart(factors: dict) -> dict:
+    """Factors split over the devices, as they were from the start."""
+    return {
+        name: {
+            part: x if part == "unit" else jax.tree.map(lambda a: spread(a, a), x)
+            for part, x in parts.items()
+        }
+        for name, parts in factors.items()
+    }
 
 
 def observe(factors: dict, x: jax.Array, weight: Scalar, weights: Sides | None = None) -> dict:
@@ -81,8 +96,8 @@ class Factored(Rule):
 
     def fresh_factors(self, layout: Layout, derived: str) -> Any:
         def for_group(group: Group) -> dict:
-            count = group.shape[0]
-            eye = lambda n: jnp.tile(jnp.eye(n, dtype=group.dtype), (count, 1, 1))
+            count, leaf = group.shape[0], layout.trainable[group.members[0][0]]
+            eye = lambda n: spread(jnp.tile(jnp.eye(n, dtype=group.dtype), (count, 1, 1)), leaf)
             return {
                 "unit": jnp.zeros((count, 1, 1), real(group.dtype)),
                 "moments": {side: 0 * eye(n) for side, n in group.sides.items()},

@@ -4,6 +4,7 @@ import jax
 
 from gradtx.core.leaves import Leaves
 from gradtx.core.numerics import sqrt, squared
+from gradtx.core.placement import automatically
 from gradtx.core.rule import Rule, Step
 from gradtx.core.settings import Count, NonNegative, Scalar
 from gradtx.core.transformation import recipe
@@ -35,11 +36,13 @@ class Orthogonalize(Rule):
     choices: Choices
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
-        updates = list(updates)
-        for group in groups_of(step.layout, self.choices, whole=True).values():
-            size = self.rms * max(group.shape[1:]) ** 0.5
-            group.scatter(size * _newton_schulz(group.gather(updates), self.steps), updates)
-        return updates
+        def orthogonal(leaves: Leaves) -> tuple[Leaves]:
+            for group in groups_of(step.layout, self.choices, whole=True).values():
+                size = self.rms * max(group.shape[1:]) ** 0.5
+                group.scatter(size * _newton_schulz(group.gather(leaves), self.steps), leaves)
+            return (leaves,)
+
+        return automatically(orthogonal, list(updates))[0]
 
 
 @recipe

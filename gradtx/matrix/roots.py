@@ -7,11 +7,20 @@ import jax.numpy as jnp
 
 from gradtx.core.algebra import Stage, identity
 from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.placement import automatically
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Count, Decay, NonNegative, Scalar
 from gradtx.core.transformation import recipe, rule_of
 from gradtx.linalg.vectors import matmul, nonzero
-from gradtx.matrix.factors import Factored, adjoint, if_finite, in_turn, observe, transform
+from gradtx.matrix.factors import (
+    Factored,
+    adjoint,
+    if_finite,
+    in_turn,
+    kept_apart,
+    observe,
+    transform,
+)
 from gradtx.matrix.views import Choices
 
 
@@ -44,15 +53,20 @@ class InverseRoots(Factored):
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
         key, groups, due = self.claim_factors(step, "inverse_roots")
-        gradients = jax.lax.stop_gradient(updates)
-        factors = {
-            k: observe(step.state[key][k], g.gather(gradients), self.weight)
-            for k, g in groups.items()
-        }
-        step.state[key] = factors = jax.lax.cond(due, self._refresh, lambda same: same, factors)
-        updates = list(self.numerator.update(updates, step))
-        for name, group in groups.items():
-            group.scatter(transform(group.gather(updates), factors[name]["roots"]), updates)
+
+        def precondition(numerators: Leaves, gradients: Leaves, old: dict, due: jax.Array) -> tuple:
+            factors = {
+                k: observe(old[k], g.gather(gradients), self.weight) for k, g in groups.items()
+            }
+            factors = jax.lax.cond(due, self._refresh, lambda same: same, factors)
+            for name, group in groups.items():
+                group.scatter(
+                    transform(group.gather(numerators), factors[name]["roots"]), numerators
+                )
+            return numerators, gradients, kept_apart(factors), due
+
+        inputs = list(self.numerator.update(updates, step)), jax.lax.stop_gradient(updates)
+        updates, _, step.state[key], _ = automatically(precondition, *inputs, step.state[key], due)
         return updates
 
 

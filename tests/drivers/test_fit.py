@@ -47,7 +47,7 @@ def test_trains_and_evaluates(tx, capsys):
     assert result.status == "finished" and result.params["frozen"] == 7
     assert_allclose(result.params["w"], [2, -1], atol=1e-2)
     assert_array_equal(result.history.held_out_steps, 4 * np.arange(1, 61))
-    assert result.held_out_loss == pytest.approx(loss(result.params, X[:5], Y[:5]), abs=1e-7)
+    assert result.held_out_loss == pytest.approx(float(loss(result.params, X[:5], Y[:5])), abs=1e-7)
     assert "240/240" in capsys.readouterr().err
 
 
@@ -65,7 +65,7 @@ def test_goes_on_exactly_as_an_unbroken_run():
     )
     chex.assert_trees_all_equal(whole[:4], resumed[:4])
     assert whole.model_state["seen"] == 300 and whole.history.params["w"].shape == (25, 2)
-    assert whole.held_out_loss == pytest.approx(loss(whole.params, X, Y), 1e-5)
+    assert whole.held_out_loss == pytest.approx(float(loss(whole.params, X, Y)), 1e-5)
     other = fit(noisy, START, (X, Y), tx, steps=24, **fresh | {"seed": 4})
     assert (other.history.loss != whole.history.loss).all()
 

@@ -1,0 +1,68 @@
+"""Sharding, on meshes with Auto or Explicit axes. On one device nothing here does anything."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.shard_alike import shard_alike
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from gradtx.core.settings import Tree
+
+
+def _typed(x: Any) -> NamedSharding:
+    return jax.typeof(x).sharding
+
+
+def is_split(x: Any) -> bool:
+    """Whether the array's type says that it is sharded, as it does only on Explicit axes."""
+    return any(_typed(x).spec)
+
+
+def whole(x: jax.Array) -> jax.Array:
+    """`x` on every device, for an operation that Explicit axes would otherwise refuse."""
+    return jax.sharding.reshard(x, _typed(x).update(spec=PartitionSpec())) if is_split(x) else x
+
+
+def split_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    return jax.sharding.reshard(x, _typed(like)) if is_split(like) else x
+
+
+def automatically(fn: Callable, *trees: Tree) -> Tree:
+    """`fn(*trees)`, which returns new values for `trees`, with the compiler placing its work."""
+    if not any(map(is_split, jax.tree.leaves(trees))):
+        return fn(*trees)
+    return jax.sharding.auto_axes(fn, out_sharding=jax.tree.map(_typed, trees))(*trees)
+
+
+def _mesh_of(x: Any) -> tuple[Any, tuple[str, ...]]:
+    """The array's mesh, and those of its axes that a `shard_map` has not taken."""
+    is_placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    mesh = getattr(x.sharding, "mesh", _typed(x).mesh) if is_placed else _typed(x).mesh
+    axes = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    return mesh, tuple(name for name, kind in axes if kind != AxisType.Manual)
+
+
+def device_count(x: Any) -> int:
+    mesh, axes = _mesh_of(x)
+    return math.prod(mesh.shape[name] for name in axes)
+
+
+def placed_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Ask the compiler to shard `x` as it does `like`."""
+    return shard_alike(like, x)[1] if device_count(like) > 1 else x
+
+
+def spread(x: jax.Array, near: Any) -> jax.Array:
+    """Shard `x` over the mesh of `near`, each mesh axis on the first axis of `x` that it divides."""
+    if device_count(near) == 1:
+        return x
+    mesh, axes = _mesh_of(near)
+    left, spec = list(x.shape), [() for _ in x.shape]
+    for name in axes:
+        if fits := [i for i, n in enumerate(left) if n % mesh.shape[name] == 0]:
+            left[fits[0]] //= mesh.shape[name]
+            spec[fits[0]] += (name,)  # type: ignore[assignment]
+    place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return place(x, NamedSharding(mesh, PartitionSpec(*(names or None for names in spec))))

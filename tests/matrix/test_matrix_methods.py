@@ -1,0 +1,164 @@
+"""SOAP, Shampoo and Muon against plain NumPy, on hard gradients, and on a real model's shapes."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import gradtx as gx
+from gradtx.matrix.eigenbasis import _improve
+from tests.support import follow, updates_for
+
+METHODS = gx.soap, gx.shampoo, gx.muon
+GRADIENTS = np.random.default_rng(0).normal(0.2, size=(30, 4, 5)) * np.arange(1, 6)
+ZERO = np.zeros((4, 5))
+
+
+def refreshes(steps, every):
+    due, t = set(), 0
+    while t < steps:
+        due.add(t)
+        t += min(1 + t // 8, every)
+    return due
+
+
+def adam_step(mean, square, t, b1, b2):
+    return mean / (1 - b1 ** (t + 1)) / (np.sqrt(square / (1 - b2 ** (t + 1))) + 1e-8)
+
+
+@pytest.mark.parametrize("damping", [None, 0.01])
+def test_soap_is_adam_in_the_eigenbasis(damping, x64):
+    """Vyas et al.'s algorithm, with factors and momentum in the original basis, as they state it."""
+    b1, b2, sizes = 0.9, 0.95, (4, 5)
+    gradients = np.concatenate([np.eye(4, 5)[None], GRADIENTS])
+    factors, bases = [np.zeros((n, n)) for n in sizes], [np.eye(n) for n in sizes]
+    mean, square, expected = ZERO, ZERO, []
+    for t, g in enumerate(gradients):
+        inverses = [np.eye(n) for n in sizes]
+        if damping and t:
+            values = [np.diag(q.T @ f @ q) for q, f in zip(bases, factors, strict=True)]
+            inverses = [
+                q / (x / x.mean() + damping) @ q.T for q, x in zip(bases, values, strict=True)
+            ]
+        news = g @ inverses[1] @ g.T, g.T @ inverses[0] @ g
+        factors = [b2 * f + (1 - b2) * new for f, new in zip(factors, news, strict=True)]
+        (left, right), mean = bases, b1 * mean + (1 - b1) * g
+        square = b2 * square + (1 - b2) * (left.T @ g @ right) ** 2
+        expected.append(left @ adam_step(left.T @ mean @ right, square, t, b1, b2) @ right.T)
+        if t and t in refreshes(31, 3):
+            orders = [
+                np.argsort(-np.diag(q.T @ f @ q)) for q, f in zip(bases, factors, strict=True)
+            ]
+            bases = [
+                np.linalg.qr(f @ q[:, o])[0] for f, q, o in zip(factors, bases, orders, strict=True)
+            ]
+            square = (bases[0].T @ left) ** 2 @ square @ (right.T @ bases[1]) ** 2
+    tx = gx.in_eigenbasis(gx.scale_by_adam(b1, b2), b2, every=3, damping=damping)
+    assert_allclose(updates_for(tx, gradients, ZERO), expected, atol=1e-9)
+
+
+def test_shampoo_is_inverse_fourth_roots_at_adams_length(x64):
+    def inverse_root(factor):
+        values, vectors = np.linalg.eigh(factor)
+        return vectors * (values + 1e-6 * values[-1]) ** -0.25 @ vectors.T
+
+    left, right, mean, square, expected = 0, 0, 0, 0, []
+    for t, g in enumerate(GRADIENTS):
+        left, right = 0.95 * left + 0.05 * g @ g.T, 0.95 * right + 0.05 * g.T @ g
+        mean, square = 0.9 * mean + 0.1 * g, 0.95 * square + 0.05 * g**2
+        if t in refreshes(30, 3):
+            roots = inverse_root(left), inverse_root(right)
+        direction = roots[0] @ mean @ roots[1]
+        length = np.linalg.norm(adam_step(mean, square, t, 0.9, 0.95))
+        expected.append(-length * direction / np.linalg.norm(direction))
+    assert_allclose(
+        updates_for(gx.shampoo(1, 0.9, 0.95, every=3), GRADIENTS, ZERO), expected, atol=1e-8
+    )
+
+
+def test_muon_matches_its_polynomial_and_optax(x64):
+    u, s, vt = np.linalg.svd(GRADIENTS[0], full_matrices=False)
+    s = s / np.linalg.norm(s)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    assert_allclose(
+        updates_for(gx.muon(1), GRADIENTS[:1], ZERO)[0], -0.2 * 5**0.5 * u * s @ vt, atol=1e-12
+    )
+
+    gradients = {"wide": GRADIENTS, "tall": GRADIENTS.mT, "bias": GRADIENTS[:, 0]}
+    params = jax.tree.map(lambda g: g[0], gradients)
+    decay = {"weight_decay": 1e-4, "adam_weight_decay": 1e-4}
+    peer = optax.contrib.muon(0.1, adam_b1=0.95, consistent_rms=0.2, **decay)
+    chex.assert_trees_all_close(
+        *(follow(tx, gradients, params) for tx in (gx.muon(0.1), peer)), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_hard_gradients(method):
+    run = jax.jit(lambda gradients: updates_for(method(1), gradients, jnp.zeros((4, 5))))
+    assert not run(0 * GRADIENTS).any()
+    for gradients in (
+        1e-30 * GRADIENTS,
+        np.ones_like(GRADIENTS),
+        GRADIENTS * 1e30 ** np.eye(30)[5, :, None, None],
+    ):
+        assert abs(run(gradients)).max() < 20
+    assert_allclose(run(1e30 * GRADIENTS)[0], run(GRADIENTS)[0], atol=0.05)
+    assert np.linalg.norm(run(1e30 * GRADIENTS)[-1]) == pytest.approx(
+        np.linalg.norm(run(GRADIENTS)[-1]), 0.3
+    )
+    for bad in np.nan, np.inf:
+        assert not np.isfinite(run(np.where(np.eye(4, 5), bad, GRADIENTS))[0]).all()
+
+
+def test_a_failed_decomposition_keeps_the_last_basis():
+    basis = jnp.stack([jnp.eye(2)[::-1]] * 2)
+    new = _improve(jnp.array([[[1, jnp.nan], [0, 1]], [[2, 1], [1, 1]]]), basis)
+    assert (new[0] == basis[0]).all() and (new[1] != basis[1]).all()
+    tx = gx.scale_by_inverse_roots()
+    _, state = tx.update(GRADIENTS[0], tx.init(ZERO))
+    roots = lambda state: next(iter(state["inverse_roots"].values()))["roots"]
+    chex.assert_trees_all_equal(roots(tx.update(np.nan * ZERO, state)[1]), roots(state))
+
+
+def test_sees_a_models_leaves_and_takes_overrides():
+    seen = {
+        (3, 3, 16, 32): "(144 × 32)",
+        (64, 4, 16): "(64 × 64)",
+        (4, 16, 64): "(64 × 64)",
+        (6, 64, 256): "6 × (64 × 256)",
+        (12, 64, 4, 16): "12 × (64 × 64)",
+        (50_000, 64): "(50000 × 64), rows unfactored",
+        (1024, 4096): "(1024 × 4096) in blocks of",
+        (64,): "entry by entry",
+        (): "entry by entry",
+    }
+    for shape, text in seen.items():
+        assert f"{shape}: {text}" in gx.describe(gx.soap(1), jax.ShapeDtypeStruct(shape, "f4"))
+    for width in 1024, 10_240:
+        leaf = jax.ShapeDtypeStruct((width, width), "f4")
+        assert gx.state_bytes(gx.soap(1), leaf) < 6.01 * 4 * width**2
+    params = {"a": jnp.zeros((4, 5, 6)), "b": ZERO}
+    text = gx.describe(gx.soap(1, matrices={"a": gx.Matrix(rows=2), "b": False}), params)
+    assert "(20 × 6)" in text and "entry by entry" in text
+    with pytest.raises(ValueError, match=r"\['b'\] has shape \(4, 5\)"):
+        gx.soap(1, matrices=gx.Matrix(rows=2)).init(params)
+
+
+@pytest.mark.parametrize("method", [gx.soap, gx.muon])
+def test_blocks_and_stacks_act_as_separate_matrices(method, x64):
+    gradients = np.random.default_rng(1).normal(size=(8, 4, 8))
+    halves = [gradients[..., :4], gradients[..., 4:]]
+    apart = np.stack(updates_for(method(1), halves, [np.zeros((4, 4))] * 2), axis=1)
+    assert_allclose(
+        updates_for(method(1), np.stack(halves, axis=1), np.zeros((2, 4, 4))), apart, atol=1e-8
+    )
+    if method is gx.soap:
+        blocked = updates_for(
+            method(1, matrices=gx.Matrix(max_size=4)), gradients, np.zeros((4, 8))
+        )
+        assert_allclose(blocked, np.concatenate([apart[:, 0], apart[:, 1]], axis=-1), atol=1e-8)
