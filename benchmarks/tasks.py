@@ -56,7 +56,7 @@ def transformer():
         sample,
         pages[~held_out].ravel(),
         pages[held_out].ravel(),
-        2000,
+        400,
     )
 
 
@@ -84,7 +84,7 @@ def classifier():
         return data[0][rows[:, None], at[:, 0], at[:, 1]].reshape(-1, 28, 28, 1), data[1][rows]
 
     train, held_out = ((images[rows], labels[rows]) for rows in (~held_out, held_out))
-    return Task(VisionTransformer(), cross_entropy, sample, train, held_out, 1500)
+    return Task(VisionTransformer(), cross_entropy, sample, train, held_out, 400)
 
 
 def _photograph():
@@ -110,7 +110,7 @@ def autoencoder():
         return patches, patches
 
     model = _perceptron(128, 64, 24, 64, 128, 108)
-    return Task(model, optax.squared_error, sample, columns[~held_out], columns[held_out], 3000)
+    return Task(model, optax.squared_error, sample, columns[~held_out], columns[held_out], 1500)
 
 
 def regression():
@@ -127,7 +127,7 @@ def regression():
     train, held_out = (
         (positions[rows], image.reshape(-1, 3)[rows]) for rows in (~held_out, held_out)
     )
-    return Task(_perceptron(128, 128, 128, 3), optax.squared_error, sample, train, held_out, 2000)
+    return Task(_perceptron(128, 128, 128, 3), optax.squared_error, sample, train, held_out, 800)
 
 
 TASKS = {f.__name__: f for f in (transformer, classifier, autoencoder, regression)}
@@ -162,7 +162,7 @@ def trainer(task, build):
     @jax.jit
     def evaluate(params, data):
         return jax.lax.map(
-            lambda key: loss(params, data, key), jax.random.split(jax.random.key(99), 64)
+            lambda key: loss(params, data, key), jax.random.split(jax.random.key(99), 32)
         ).mean()
 
     def run(steps, seed, rate, **settings):

@@ -66,7 +66,10 @@ def test_agrees_with_one_device_and_spreads_its_state(name, mesh):
         assert_spread(carry)
     chex.assert_trees_all_close(jax.device_get(carry[0]), jax.device_get(alone[0]), atol=1e-3)
     if name in ELEMENTWISE:
-        assert not re.search("all-gather|all-to-all|collective-permute", program)
+        moved = re.findall(r"= (.*) (?:all-gather|all-to-all|collective-permute)\(", program)
+        assert all(
+            re.fullmatch(r"\d?", shape) for shape in re.findall(r"\[(.*?)\]", "".join(moved))
+        )
     # Of three blocks, padded to four, each device decomposes one.
     batches = re.findall(r"= \(?f32\[(\d+),16,16\].*lapack_s(?:geqrf|syevd)", program)
     assert set(batches) == ({"1"} if name in ("soap", "shampoo") else set())

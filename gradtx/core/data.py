@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from gradtx.core.leaves import is_trainable
+from gradtx.core.placement import rows_of
 from gradtx.core.settings import Tree
 
 
@@ -79,7 +80,7 @@ def count_examples(data: Tree) -> int:
 
 
 def take_rows(data: Tree, index: Any) -> Tree:
-    return jax.tree.map(lambda x: x[index] if is_batched(x) else x, data)
+    return jax.tree.map(lambda x: rows_of(x, index) if is_batched(x) else x, data)
 
 
 def mean_over_batches(fn: Callable[[Tree], Tree], data: Tree, size: int | None) -> Tree:

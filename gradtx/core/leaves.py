@@ -59,7 +59,7 @@ def fresh(leaf: Any, value: Any = 0, dtype: Any = None) -> jax.Array:
 
 def fresh_stack(leaf: jax.Array, count: int) -> jax.Array:
     """`count` zero buffers along a new leading axis, each sharded as `leaf`."""
-    return jax.vmap(lambda: fresh(leaf), axis_size=count)()
+    return fresh(jnp.broadcast_to(leaf, (count, *leaf.shape)))
 
 
 class Layout:

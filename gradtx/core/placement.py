@@ -29,6 +29,17 @@ def split_like(x: jax.Array, like: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, _typed(like)) if is_split(like) else x
 
 
+def rows_of(x: jax.Array, index: jax.Array) -> jax.Array:
+    """`x[index]`, for indices known to be in range. Sharded as `x` is, if it divides evenly."""
+    sharding = None
+    if is_split(x):
+        even = len(index) % _typed(x).mesh.size == 0
+        sharding = _typed(x) if even else _typed(x).update(spec=PartitionSpec())
+    return x.at[index].get(
+        mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=sharding
+    )
+
+
 def automatically(fn: Callable, *trees: Tree) -> Tree:
     """`fn(*trees)`, which returns new values for `trees`, with the compiler placing its work."""
     if not any(map(is_split, jax.tree.leaves(trees))):

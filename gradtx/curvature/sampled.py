@@ -123,7 +123,7 @@ def spectral_density(local: Local, *, samples: Samples = 8, steps: Count = 64) -
     else:
         mean, error = _mean(blurred, samples)
     # An eigenvalue that is off by a little moves its whole bump.
-    error = [error[0] + 4 * local.resolution * abs(nodes).max() / width * mean[0].max()]
+    error = [error[0] + 4 * local.resolution * abs(nodes).max() / width * mean[0]]
     mean, error, converged = _estimate(local, mean, error)
     return Spectrum(mean[0], error[0], converged, grid, width)
 

@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
 
 from gradtx.core.calling import compiled
 from gradtx.core.data import as_start, count_examples
 from gradtx.core.settings import COUNT, Interval, Tree
 from gradtx.core.transformation import rule_of
 from gradtx.drivers.feeding import Feed, as_batch, feed, held_out_arrays, is_stream, length
+from gradtx.drivers.progress import open_bar
 from gradtx.drivers.training import (
     Log,
     Pace,
@@ -143,7 +143,7 @@ def fit(
     # One assignment commits each chunk, so an interrupt finds the position and its logs in step.
     done: tuple[Position, tuple] = at, ()
     status: Any = "finished"
-    with tqdm(total=total, unit="step", disable=not progress) as bar:
+    with open_bar(progress, total=total, unit="step") as bar:
         try:
             for at, log in chunks:
                 if ended_badly(at) and not all(

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
 
 from gradtx.core.calling import compiled
 from gradtx.core.data import as_start
 from gradtx.core.settings import COUNT, Tree
 from gradtx.curvature.operator import equations
 from gradtx.drivers.feeding import feed, held_out_arrays, is_stream
+from gradtx.drivers.progress import open_bar
 from gradtx.drivers.ranking import Sweep, Trial
 from gradtx.drivers.training import Pace, Trainer, begin, check_noise, ended_badly, split
 
@@ -82,7 +82,7 @@ def sweep(
         (name, *group) for name in factories for group in _groups(factories[name], grids[name])
     ]
     trials = []
-    for name, fixed, points in tqdm(groups, unit="optimizer", disable=not progress):
+    for name, fixed, points in open_bar(progress, iterable=groups, unit="optimizer"):
         varied = [key for key in grids[name] if key not in dict(fixed)]
         columns = {key: np.repeat([float(p[key]) for p in points], seeds) for key in varied}
         runs = columns, np.tile(np.arange(seeds, dtype="u4"), len(points))

@@ -10,7 +10,7 @@ import optax
 
 from gradtx.core.data import count_examples, mean_over_batches, take_rows
 from gradtx.core.leaves import Layout, apply_updates, cast, is_none, widen
-from gradtx.core.numerics import combine, scramble
+from gradtx.core.numerics import scramble
 from gradtx.core.settings import Tree
 from gradtx.core.transformation import rule_of
 from gradtx.curvature.operator import scalar_loss
@@ -133,17 +133,18 @@ class Trainer:
         else:
             (value, model_state), grads = jax.value_and_grad(call, has_aux=True)(at.params)
             grads = jax.tree.map(jnp.conj, grads)
-        updates, opt_state = self.tx.update(
-            grads, at.opt_state, at.params, value=value, grad=grads, value_fn=value_fn
-        )
+
+        def move() -> tuple:
+            updates, opt_state = self.tx.update(
+                grads, at.opt_state, at.params, value=value, grad=grads, value_fn=value_fn
+            )
+            moved = apply_updates(at.params, updates), opt_state, model_state
+            return jax.tree.map(lambda new, old: cast(new, old.dtype), moved, at[:3])
 
         # A sum is not finite if any of its terms is not, and is the cheapest way to ask.
         sums = [widen(x).sum().real for x in Layout((value, grads, model_state)).trainable]
-        finite = jnp.isfinite(combine(jnp.sum, sums, 0.0))
-        keep = lambda new, old: jnp.where(finite & ~at.diverged, new, old).astype(old.dtype)
-        moved = jax.tree.map(
-            keep, (apply_updates(at.params, updates), opt_state, model_state), at[:3]
-        )
+        finite = jnp.isfinite(sum(sums))
+        moved = jax.lax.cond(finite & ~at.diverged, move, lambda: at[:3])
 
         first = finite & jnp.isinf(at.ceiling)
         ceiling = jnp.where(first, EXPLOSION * jnp.maximum(abs(value), 1), at.ceiling).astype("f4")

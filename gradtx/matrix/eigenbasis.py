@@ -49,7 +49,8 @@ def _improve(moment: jax.Array, basis: jax.Array) -> jax.Array:
     image = matmul(basis, moment / nonzero(values.max(-1))[:, None, None] + ridge)
     order = jnp.argsort(-values, axis=-1)[:, None, :]
     q, r = jnp.linalg.qr(jnp.take_along_axis(image, order, axis=-1))
-    return if_finite(q * jnp.where(diagonal(r) < 0, -1, 1)[:, None, :], basis)
+    signs = jnp.where(diagonal(r) < 0, -1, 1)[:, None, :]
+    return if_finite(jnp.where(jnp.isfinite(r), q * signs, jnp.nan), basis)
 
 
 def _carry_over(buffer: jax.Array, turn: Sides, magnitude: bool) -> jax.Array:
@@ -134,8 +135,8 @@ def in_eigenbasis(
     inner: Stage,
     decay: Decay = 0.95,
     *,
-    every: Count = 20,
-    damping: Annotated[Scalar | None, Interval(0, brackets="()", optional=True)] = 1e-3,
+    every: Count = 40,
+    damping: Annotated[Scalar | None, Interval(0, brackets="()", optional=True)] = 0.1,
     matrices: Choices = True,
 ) -> Rule:
     """Rotate each matrix into the eigenbasis of its factors, apply `inner`, and rotate back.

@@ -16,12 +16,12 @@ from gradtx.matrix.views import Choices, on_matrices
 def soap(
     learning_rate: Rate,
     b1: Decay = 0.9,
-    b2: Decay = 0.99,
+    b2: Decay = 0.95,
     eps: NonNegative = 1e-8,
     *,
     weight_decay: Rate = 1e-4,
     mask: Mask = None,
-    every: Count = 20,
+    every: Count = 40,
     matrices: Choices = True,
 ) -> Transformation:
     """SOAP: AdamW in the eigenbasis of each matrix's KL-Shampoo factors.
@@ -41,12 +41,12 @@ def soap(
 def shampoo(
     learning_rate: Rate,
     b1: Decay = 0.9,
-    b2: Decay = 0.99,
+    b2: Decay = 0.95,
     eps: NonNegative = 1e-8,
     *,
     weight_decay: Rate = 1e-4,
     mask: Mask = None,
-    every: Count = 20,
+    every: Count = 40,
     matrices: Choices = True,
 ) -> Transformation:
     """Shampoo: momentum times inverse roots of the factors, at the length of Adam's step.

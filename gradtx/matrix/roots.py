@@ -75,7 +75,7 @@ def scale_by_inverse_roots(
     decay: Decay = 0.95,
     eps: NonNegative = 1e-6,
     *,
-    every: Count = 20,
+    every: Count = 40,
     numerator: Stage | None = None,
     matrices: Choices = True,
 ) -> Rule:

@@ -29,6 +29,9 @@ class _Secant(NamedTuple):
 
     @classmethod
     def since(cls, memory: dict, x: Vector, gradient: Vector) -> "_Secant":
+        saved, needed = ([leaf.shape for leaf in vector] for vector in (memory["point"], x))
+        if saved != needed:
+            raise ValueError(f"the state is for leaves of shapes {saved}, not {needed}")
         unit = v.peak(gradient)
         inverse = binade(jnp.maximum(unit, memory["unit"]))[1]
         s = v.each(lambda new, old: (new - old) * inverse, x, memory["point"])

@@ -1,0 +1,116 @@
+"""State survives being saved, in another process, on other devices and in later releases."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from sklearn.datasets import load_digits
+
+import gradtx as gx
+from tests.saved_runs import METHODS, begin, train
+from tests.support import updates_for
+
+ROOT = Path(__file__).parent.parent
+COMMAND = sys.executable, "-m", "tests.saved_runs"
+
+
+def test_format_1_restores_and_goes_on_bit_for_bit_in_a_new_process(tmp_path):
+    recorded = flax.serialization.msgpack_restore((ROOT / "tests/format_1.msgpack").read_bytes())
+    assert recorded.keys() == set(METHODS)
+    expected = {}
+    with ocp.StandardCheckpointer() as checkpointer:
+        for name in METHODS:
+            step, fresh = begin(name)
+            chex.assert_trees_all_equal_shapes_and_dtypes(
+                flax.serialization.to_state_dict(fresh), recorded[name]["run"]
+            )
+            run = jax.device_put(flax.serialization.from_state_dict(fresh, recorded[name]["run"]))
+            after = step(run)
+            np.testing.assert_allclose(
+                after["params"]["w"], recorded[name]["next"]["w"], 1e-4, err_msg=name
+            )
+            expected[name] = flax.serialization.to_bytes([after, after])
+            (tmp_path / f"{name}.saved").write_bytes(flax.serialization.to_bytes(run))
+            checkpointer.save(tmp_path / name, run)
+    subprocess.run([*COMMAND, "resume", tmp_path], cwd=ROOT, check=True)
+    assert {name: (tmp_path / f"{name}.resumed").read_bytes() for name in METHODS} == expected
+
+
+def test_a_killed_run_resumes(tmp_path):
+    with subprocess.Popen(
+        [*COMMAND, "train", tmp_path], cwd=ROOT, stdout=subprocess.PIPE
+    ) as process:
+        assert b"step 4\n" in process.stdout
+        process.kill()
+    assert 0 < ocp.CheckpointManager(tmp_path).latest_step() < 12
+    step, unbroken = begin("soap")
+    for _ in range(12):
+        unbroken = step(unbroken)
+    chex.assert_trees_all_equal(train(tmp_path), unbroken)
+
+
+@pytest.mark.parametrize("tx", [gx.adam(1), gx.soap(1), gx.scale_by_lbfgs(2)])
+def test_orbax_restores_onto_other_devices(tx, tmp_path):
+    def on(count):
+        mesh = jax.make_mesh((count,), ("m",), (AxisType.Auto,), devices=jax.devices("cpu")[:count])
+        return jax.device_put(
+            {"w": jnp.arange(64.0).reshape(8, 8)}, NamedSharding(mesh, P(None, "m"))
+        )
+
+    _, state = tx.update(on(4), tx.init(on(4)), on(4))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        # Under jit, the scalars too are placed on the new mesh.
+        restored = checkpointer.restore(tmp_path / "state", jax.jit(tx.init)(on(2)))
+    chex.assert_trees_all_equal(*jax.device_get((restored, state)))
+    assert len(tx.update(on(2), restored, on(2))[0]["w"].devices()) == 2
+
+
+@pytest.mark.parametrize("tx", [gx.adam(1), gx.soap(1), gx.lbfgs(), gx.bfgs()])
+def test_state_for_other_shapes_is_refused(tx):
+    params = jnp.ones((3, 3))
+    for other in jnp.ones((1, 3)), jnp.ones((2, 2)):
+        with pytest.raises(ValueError, match="state"):
+            tx.update(params, tx.init(other), params, value_fn=jnp.sum)
+
+
+def test_takes_over_from_optax(x64):
+    params, schedule = {"w": jnp.arange(3.0)}, optax.linear_schedule(0.1, 0, 10)
+    peer, tx = optax.chain(optax.clip(9), optax.adamw(schedule)), gx.adamw(schedule)
+    state = peer.init(params)
+    for k in 1, -2, 3:
+        _, state = peer.update({"w": k * params["w"]}, state, params)
+    ours = tx.update(params, gx.from_optax(state, tx, params), params)[0]
+    chex.assert_trees_all_close(ours, peer.update(params, state, params)[0], rtol=1e-12)
+    with pytest.raises(ValueError, match="Adam's buffers"):
+        gx.from_optax(state, gx.soap(1), params)
+
+
+def test_bfloat16_buffers_do_not_stall():
+    for tx in gx.in_bfloat16(gx.scale_by_ema(0.999)), gx.in_bfloat16(gx.running_rms(0.999)):
+        end = updates_for(tx, jnp.ones((8000, 500)), jnp.zeros(500))[-1]
+        assert end.mean() == pytest.approx(1, abs=0.005)
+    state = gx.adam(1, mu_dtype=jnp.bfloat16).init(jnp.zeros(2))
+    assert (state["mean"].dtype, state["rms"].dtype) == (jnp.bfloat16, jnp.float32)
+
+
+def test_bfloat16_adam_reaches_float32s_loss_within_the_spread_of_seeds():
+    x, y = load_digits(return_X_y=True)
+    start = lambda key: {"a": jax.random.normal(key, (64, 32)) / 8, "b": jnp.zeros((32, 10))}
+    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+    loss = lambda p, x, y: cross_entropy(jnp.tanh(x @ p["a"]) @ p["b"], y).mean()
+    pair = {"wide": gx.adam, "narrow": lambda learning_rate: gx.in_bfloat16(gx.adam(learning_rate))}
+    options = {"seeds": 4, "batch_size": 32, "steps": 2000, "progress": False}
+    found = gx.sweep(loss, start, (x[:1792] / 16, y[:1792]), pair, [1e-3], **options).winners
+    assert abs(found["narrow"].loss - found["wide"].loss) < np.ptp(found["wide"].losses)
