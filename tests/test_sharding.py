@@ -60,6 +60,8 @@ def test_agrees_with_one_device_and_spreads_its_state(name, mesh):
         assert_spread(tx.init(params))
         carry = params, jax.jit(tx.init)(params)
         assert_spread(carry)
+        for key, buffer in carry[1].get("rms", {}).items():
+            assert buffer is None or buffer.sharding.is_equivalent_to(params[key].sharding, 2)
         program = step.lower(*carry).compile().as_text()
         for _ in range(4):
             carry = step(*carry)

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.shard_alike import shard_alike
 
 from gradtx.core.settings import Tree
 
@@ -53,8 +52,11 @@ def widen(leaf: Any) -> jax.Array:
 def fresh(leaf: Any, value: Any = 0, dtype: Any = None) -> jax.Array:
     """A new strongly typed buffer, shaped and sharded as `leaf`."""
     buffer = jnp.full_like(leaf, value, dtype or wide(jnp.result_type(leaf)))
-    # Under jit nothing else ties a constant to its parameter's placement.
-    return shard_alike(leaf, buffer)[1] if isinstance(leaf, jax.core.Tracer) else buffer
+    if not isinstance(leaf, jax.core.Tracer):
+        return buffer
+    # Under jit, only a data dependence ties a constant to its parameter's placement. `shard_alike`
+    # will not do: it puts all leaves of one shape in the same group.
+    return buffer + 0 * jnp.isnan(leaf).astype(buffer.dtype)
 
 
 def fresh_stack(leaf: jax.Array, count: int) -> jax.Array:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from gradtx.core.settings import Tree
@@ -58,11 +57,6 @@ def _mesh_of(x: Any) -> tuple[Any, tuple[str, ...]]:
 def device_count(x: Any) -> int:
     mesh, axes = _mesh_of(x)
     return math.prod(mesh.shape[name] for name in axes)
-
-
-def placed_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    """Ask the compiler to shard `x` as it does `like`."""
-    return shard_alike(like, x)[1] if device_count(like) > 1 else x
 
 
 def spread(x: jax.Array, near: Any) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradtx.core.algebra import Stage
 from gradtx.core.leaves import Layout, Leaves, wide
-from gradtx.core.placement import placed_like, spread
+from gradtx.core.placement import spread
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Tree
 from gradtx.core.transformation import recipe, rule_of
@@ -165,9 +165,7 @@ class Group(NamedTuple):
     def scatter(self, blocks: jax.Array, leaves: Leaves) -> None:
         ends = np.cumsum([view.blocks[0] for _, view in self.members[:-1]], dtype=int)
         for (at, view), part in zip(self.members, jnp.split(blocks, ends), strict=True):
-            leaves[at] = placed_like(
-                view.join(part, leaves[at]).astype(leaves[at].dtype), leaves[at]
-            )
+            leaves[at] = view.join(part, leaves[at]).astype(leaves[at].dtype)
 
 
 def groups_of(layout: Layout, choices: Choices, whole: bool = False) -> dict[str, Group]:
