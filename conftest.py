@@ -1,5 +1,10 @@
 """Fixtures for the tests, and the names that every example in the docs may use."""
 
+import os
+
+# Compiling is most of the tests' time, and parallel workers must not each spin a pool of threads.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt

@@ -91,7 +91,7 @@ def _reads(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
     seen.add(id(value))
     parts: Any = ()
     if isinstance(value, np.ndarray) and value.dtype != object:
-        yield zlib.crc32(np.ascontiguousarray(value).view("u1")).to_bytes(4)
+        yield zlib.crc32(np.ascontiguousarray(value).view("u1").data).to_bytes(4)
     elif isinstance(value, types.FunctionType):
         if not (value.__module__ or "").startswith(("jax.", "flax.", "optax.", "gradtx.")):
             cells = inspect.getclosurevars(value).nonlocals.values() if value.__closure__ else ()

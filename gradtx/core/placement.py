@@ -60,7 +60,7 @@ def device_count(x: Any) -> int:
 
 
 def spread(x: jax.Array, near: Any) -> jax.Array:
-    """Shard `x` over the mesh of `near`, each mesh axis on the first axis of `x` that it divides."""
+    """Shard `x` over the mesh of `near`, each mesh axis on the first axis that it divides."""
     if device_count(near) == 1:
         return x
     mesh, axes = _mesh_of(near)

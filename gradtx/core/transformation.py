@@ -38,7 +38,7 @@ class _Recipe(Runner):
 class _Ufunc:
     """Pickles as a function such as `jnp.add`, which does not pickle by itself."""
 
-    def __init__(self, ufunc: jnp.ufunc) -> None:
+    def __init__(self, ufunc: Any) -> None:
         self.name = ufunc.__name__
 
     def __reduce__(self) -> tuple:

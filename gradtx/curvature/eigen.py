@@ -63,7 +63,7 @@ def sharpness(local: Local, *, tolerance: Tolerance = 1e-4, max_products: Count 
 
 
 class Eigenpairs(NamedTuple):
-    """Eigenvalues from the end inward, and a list of unit eigenvectors shaped like the parameters."""
+    """Eigenvalues from the end inward, and a list of unit eigenvectors, each a tree."""
 
     value: jax.Array
     error: jax.Array
@@ -128,6 +128,7 @@ def _by_deflation(
         return (found, floor), pair._replace(vector=[])
 
     first = [fresh_stack(leaf, k) for leaf in local.x], jnp.zeros_like(local.value)
+    pairs: Eigenpair
     (found, _), pairs = jax.lax.scan(find, first, jnp.arange(k))
     # What is wrong with the earlier vectors is wrong with the operator that found the later ones.
     pairs = pairs._replace(vector=found, error=jnp.cumsum(pairs.error))

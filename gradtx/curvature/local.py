@@ -27,7 +27,7 @@ class Estimate(NamedTuple):
 
     @property
     def failed(self) -> jax.Array:
-        """Whether the loss or its derivatives were not finite. Outside `jit` that raises instead."""
+        """Whether the loss or its derivatives were not finite. Outside `jit` that raises."""
         nan = jnp.isnan(jax.tree.leaves(self.value)[0])
         return nan.reshape(*self.converged.shape, -1).any(axis=-1)
 

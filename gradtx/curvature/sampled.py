@@ -54,7 +54,9 @@ def _diagonal(local: Local, samples: int, reduce: Callable[[Vector], Vector]) ->
 
 
 def trace_of(local: Local, samples: int) -> Estimate:
-    mean, error, converged = _diagonal(local, samples, lambda x: [sum(a.sum() for a in x)])
+    mean, error, converged = _diagonal(
+        local, samples, lambda x: [v.dot(x, v.each(jnp.ones_like, x))]
+    )
     return Estimate(mean[0], error[0], converged)
 
 
@@ -90,7 +92,9 @@ class Spectrum(NamedTuple):
     grid: jax.Array
     width: jax.Array
 
-    failed = Estimate.failed
+    @property
+    def failed(self) -> jax.Array:
+        return jnp.isnan(self.width)
 
 
 @diagnostic()
@@ -133,7 +137,8 @@ def noise_scale_of(local: Local) -> Estimate:
     size = local.batch_size or max(count // 256, 1)
     if count // size < 4:
         raise ValueError(
-            f"the noise scale needs 4 batches or more, but {count} examples in batches of {size} make {count // size}"
+            f"the noise scale needs 4 batches or more, but {count} examples "
+            f"in batches of {size} make {count // size}"
         )
     order, slope = jax.random.permutation(local.key, count), norm(local.gradient)
 

@@ -29,8 +29,12 @@ class Condition(NamedTuple):
     singular: jax.Array
     threshold: jax.Array
 
-    failed = Estimate.failed
-    __float__ = Estimate.__float__
+    @property
+    def failed(self) -> jax.Array:
+        return jnp.isnan(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
 
     def __str__(self) -> str:
         if isinstance(self.value, jax.core.Tracer) or self.value.ndim:

@@ -49,6 +49,7 @@ def _gain(local: Local, tx: Any, state: Tree) -> tuple[Vector, jax.Array]:
     Linearizing the optimizer about a zero gradient freezes its preconditioner and keeps its
     momentum. The second result is whether it acts entry by entry, as this assumes.
     """
+    treedef: Any
     space, (leaves, treedef) = local.space, jax.tree.flatten(state)
     buffers = [x for x in leaves if is_trainable(x)]
 
@@ -96,12 +97,13 @@ def instability(
 ) -> Estimate:
     """An optimizer's current rate over its largest stable one. Above 1, oscillations grow.
 
-    `optimizer` is `(tx, state)`, from gradtx or Optax. For Adam this is the preconditioned sharpness
-    times `rate * (1 - b1) / (2 * (1 + b1))`. The error is infinite for an optimizer that does not
-    scale each entry by itself, as with Lion, LAMB and the matrix methods.
+    `optimizer` is `(tx, state)`, from gradtx or Optax. For Adam this is the preconditioned
+    sharpness times `rate * (1 - b1) / (2 * (1 + b1))`. The error is infinite for an optimizer that
+    does not scale each entry by itself, as with Lion and the matrix methods.
 
     >>> tx = gradtx.sgd(1.0)
-    >>> print(f"{gradtx.curvature.instability(lambda x: 2 * x**2, 1, optimizer=(tx, tx.init(1.0))).value:.3f}")
+    >>> found = gradtx.curvature.instability(lambda x: 2 * x**2, 1, optimizer=(tx, tx.init(1.0)))
+    >>> print(f"{found.value:.3f}")
     2.000
     """
     return instability_of(local, optimizer, tolerance, max_products)

@@ -48,8 +48,8 @@ class Report(NamedTuple):
     def _advice_for_sgd(self) -> str:
         limit = self.stable_rate.value
         return (
-            f"SGD is stable below {limit:.3g}, or {1.9 * limit:.3g} with momentum 0.9; "
-            f"its best next step is at {self.best_rate:.3g}.\n{'':18}"
+            f"SGD is stable below {limit:.3g}, {1.9 * limit:.3g} with momentum 0.9; "
+            f"the best next step: {self.best_rate:.3g}.\n{'':18}"
             "This is for SGD only. For Adam and its kin, pass optimizer=(tx, state)."
         )
 
@@ -83,7 +83,7 @@ def report(local: Local, *, optimizer: tuple | None = None, max_products: Count 
      least curvature: 2 ± 1e-05
     condition number: 5 ± 2e-05
                trace: 12 ± 8e-06
-       learning rate: SGD is stable below 0.2, or 0.38 with momentum 0.9; its best next step is at 0.103.
+       learning rate: SGD is stable below 0.2, 0.38 with momentum 0.9; the best next step: 0.103.
                       This is for SGD only. For Adam and its kin, pass optimizer=(tx, state).
     """
     low, high = both_ends(local, max_products)

@@ -8,11 +8,10 @@ import numpy as np
 from gradtx.core.data import is_typed_array
 from gradtx.core.leaves import Layout
 from gradtx.core.settings import Tree
-from gradtx.linalg.vectors import Vector
 
 
-def as_bounds(bounds: Any, params: Tree) -> tuple[Vector, Vector] | None:
-    """A lower and an upper array for each trainable leaf. Refuses bad bounds that are not traced."""
+def as_bounds(bounds: Any, params: Tree) -> tuple[list, list] | None:
+    """A lower and an upper array for each trainable leaf. Refuses bad untraced bounds."""
     if bounds is None:
         return None
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:

@@ -108,7 +108,8 @@ def fit(
 
     >>> x = jnp.linspace(0, 1, 50)
     >>> loss = lambda slope, x, y: ((slope * x - y) ** 2).mean()
-    >>> result = gradtx.fit(loss, 0, (x, 3 * x), gradtx.sgd(0.5), batch_size=8, epochs=10, progress=False)
+    >>> data, tx = (x, 3 * x), gradtx.sgd(0.5)
+    >>> result = gradtx.fit(loss, 0, data, tx, batch_size=8, epochs=10, progress=False)
     >>> print(result.status, f"{result.params:.3f}")
     finished 3.000
     """

@@ -33,8 +33,11 @@ def differentiable(
     traced, shape = jax.make_jaxpr(output, return_shape=True)(start)
 
     def output_given(data: list, x: Vector) -> Tree:
-        return jax.tree.structure(shape).unflatten(jax.core.eval_jaxpr(traced.jaxpr, data, *x))
+        return jax.tree.unflatten(
+            jax.tree.structure(shape), jax.core.eval_jaxpr(traced.jaxpr, data, *x)
+        )
 
+    treedef: Any
     leaves, treedef = jax.tree.flatten(args)
     arrays = [x if isinstance(x, jax.Array) else None for x in leaves]
 
@@ -78,7 +81,7 @@ def _sensitivity(
     bounds: Any,
     shifts: Any,
 ) -> tuple[Vector, jax.Array]:
-    """How the solution and its loss move when the data and the bounds do. NaN if that is unknown."""
+    """How the solution and its loss move with the data and the bounds. NaN if that is unknown."""
     x = point.x
     free, held = v.each(jnp.ones_like, x), v.zeros_like(x)
     if bounds:
@@ -95,7 +98,8 @@ def _sensitivity(
         value, gradient = jax.value_and_grad(loss, 1)(*inputs)
         return [value, gradient]
 
-    value, gradient = jacobian_products(value_and_gradient, [data, x])[1]([changes, held])
+    push: Any = jacobian_products(value_and_gradient, [data, x])[1]  # type: ignore[list-item]
+    value, gradient = push([changes, held])
     product = hessian_product(lambda y: loss(data, y), x)
 
     def restricted(u: Vector) -> Vector:

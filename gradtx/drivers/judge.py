@@ -69,7 +69,7 @@ def judge(
             ran_away, runaway_status(point), jnp.where(converged, CONVERGED, SEARCH_FAILED)
         )
 
-        # The last Newton step doubles the digits of the parameters, even where the loss cannot show it.
+        # The last Newton step doubles the parameters' digits, though the loss cannot show it.
         def steepness(at: Point) -> jax.Array:
             return norm(v.each(jnp.divide, objective.projected_gradient(at), curvature.scale))
 

@@ -115,7 +115,7 @@ def _call(
     if result.history and not isinstance(result.steps, jax.core.Tracer):
         length = int(result.steps) + 1
         result = result._replace(history=jax.tree.map(lambda x: x[:length], result.history))
-    if jax.tree.structure(result.params) != jax.tree.structure(params):
+    if len(jax.tree.leaves(result.params)) < len(jax.tree.leaves(params)):
         # Only arrays can leave a compiled function. Put the other leaves back.
         keep = lambda old, new: old if new is None else new
         result = result._replace(params=jax.tree.map(keep, params, result.params))
@@ -190,7 +190,10 @@ def _plan(
     chosen: Stage | None, squares: Stage | None, space: Space, options: _Options, bar: Bar | None
 ) -> Plan:
     plan = functools.partial(
-        Plan, max_steps=options.max_steps, history=options.history, report=bar and bar.report
+        Plan,
+        max_steps=options.max_steps,
+        history=options.history,
+        report=bar.report if bar else None,
     )
     if chosen is not None:
         return plan(chain(chosen), method_steps=options.max_steps, automatic=False)

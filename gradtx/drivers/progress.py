@@ -6,7 +6,7 @@ import numpy as np
 from tqdm import tqdm
 
 
-def open_bar(show: bool, **options: Any) -> tqdm:
+def open_bar(show: bool, **options: Any) -> Any:
     if not show:
         return tqdm(disable=True, **options)
     # Imported late, because in a notebook it looks for widgets and warns if there are none.

@@ -53,8 +53,8 @@ def sweep(
         seeds: how many runs of each setting, with seeds 0, 1, ...
         memory: the bytes that runs may take at once. By default half of an accelerator's, or 2 GiB.
 
-    >>> canyon = gradtx.problems.canyon(10)
-    >>> print(gradtx.sweep(canyon, canyon.start, (), gradtx.sgd, [0.01, 0.1, 1], steps=20, progress=False))
+    >>> canyon, rates = gradtx.problems.canyon(10), [0.01, 0.1, 1]
+    >>> print(gradtx.sweep(canyon, canyon.start, (), gradtx.sgd, rates, steps=20, progress=False))
     optimizer  learning_rate  training loss
     sgd        0.1            0.05794        best
     sgd        0.01           2.67

@@ -65,9 +65,18 @@ def merge(trained: Tree, others: Tree) -> Tree:
 
 def begin(tx: Any, trained: Tree, model_state: Tree, seed: Any) -> Position:
     strong = lambda tree: jax.tree.map(lambda x: cast(x, jnp.result_type(x)), tree)
-    zero, states = jnp.int32(0), strong((tx.init(trained), model_state))
+    zero, (opt_state, model_state) = jnp.int32(0), strong((tx.init(trained), model_state))
     return Position(
-        trained, *states, jnp.uint32(seed), zero, zero, jnp.float32(jnp.inf), zero, zero, zero > 0
+        trained,
+        opt_state,
+        model_state,
+        jnp.uint32(seed),
+        zero,
+        zero,
+        jnp.float32(jnp.inf),
+        zero,
+        zero,
+        zero > 0,
     )
 
 
@@ -92,7 +101,11 @@ def check_noise(tx: Any, trained: Tree, loss: Callable, minibatches: bool) -> No
 class Trainer:
     def __init__(self, loss: Callable, tx: Any, pace: Pace, others: Tree) -> None:
         self.loss, self.pace, self.others = loss, pace, others
-        self.tx = optax.with_extra_args_support(tx) if isinstance(tx, tuple) else tx
+        self.tx = (
+            optax.with_extra_args_support(tx)
+            if isinstance(tx, optax.GradientTransformation)
+            else tx
+        )
 
     def _call(
         self, at: Position, params: Tree, batch: tuple, train: bool
@@ -144,7 +157,7 @@ class Trainer:
         # A sum is not finite if any of its terms is not, and is the cheapest way to ask.
         sums = [widen(x).sum().real for x in Layout((value, grads, model_state)).trainable]
         finite = jnp.isfinite(sum(sums))
-        moved = jax.lax.cond(finite & ~at.diverged, move, lambda: at[:3])
+        params, opt_state, model_state = jax.lax.cond(finite & ~at.diverged, move, lambda: at[:3])
 
         first = finite & jnp.isinf(at.ceiling)
         ceiling = jnp.where(first, EXPLOSION * jnp.maximum(abs(value), 1), at.ceiling).astype("f4")
@@ -154,7 +167,9 @@ class Trainer:
         nonfinite = jnp.where(finite, 0, at.nonfinite + 1)
         diverged = at.diverged | (exploded >= EXPLODED_STEPS) | (nonfinite >= self.pace.patience)
         counts = at.steps + 1, at.skipped + (~finite & ~at.diverged)
-        return Position(*moved, at.seed, *counts, ceiling, exploded, nonfinite, diverged), value
+        return Position(
+            params, opt_state, model_state, at.seed, *counts, ceiling, exploded, nonfinite, diverged
+        ), value
 
     def run(
         self, at: Position, data: tuple, held_out: tuple | None, stop: Any, stop_early: bool = True

@@ -28,7 +28,7 @@ class _Iterate(NamedTuple):
     size: jax.Array  # residual · preconditioned residual
     overlap: jax.Array  # step · direction, in the preconditioner's norm
     reach: jax.Array  # direction · direction, likewise
-    count: jax.Array
+    steps: jax.Array
 
 
 def conjugate_gradient(
@@ -54,7 +54,7 @@ def conjugate_gradient(
     limit = radius / unit
 
     def unfinished(it: _Iterate) -> jax.Array:
-        return it.solution.interior & (it.size > tolerance**2) & (it.count < max_steps)
+        return it.solution.interior & (it.size > tolerance**2) & (it.steps < max_steps)
 
     def advance(it: _Iterate) -> _Iterate:
         image, length = product(it.direction), it.solution.length
@@ -84,7 +84,7 @@ def conjugate_gradient(
         )
         direction = v.add_scaled(preconditioned, beta, it.direction)
         overlap, reach = beta * (it.overlap + stride * it.reach), size + beta**2 * it.reach
-        return _Iterate(solution, residual, direction, size, overlap, reach, it.count + 1)
+        return _Iterate(solution, residual, direction, size, overlap, reach, it.steps + 1)
 
     size, zero = v.dot(residual, direction), jnp.zeros_like(unit)
     start = Solution(

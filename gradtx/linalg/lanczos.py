@@ -125,6 +125,8 @@ def quadrature(product: Product, start: Vector, steps: int) -> tuple[jax.Array, 
         return (current, v.scaled(jnp.where(beta > 0, 1 / beta, 0), rest), beta), (alpha, beta)
 
     first = v.zeros_like(start), unit(start), jnp.zeros((), v.dtype_of(start))
+    alphas: jax.Array
+    betas: jax.Array
     alphas, betas = jax.lax.scan(advance, first, length=steps)[1]
     exhausted = jnp.concatenate([jnp.zeros(1, bool), betas[:-1] == 0])
     tridiagonal = jnp.diag(jnp.where(exhausted, alphas[0], alphas))

@@ -27,7 +27,7 @@ def precisely(fn: Callable) -> Callable:
 
     @functools.wraps(fn)
     def wrapped(*args: Any) -> Any:
-        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
             return fn(*args)
 
     return wrapped
@@ -135,7 +135,7 @@ def select(condition: jax.Array, a: Any, b: Any) -> Any:
 
 
 def when(condition: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
-    """Like `lax.cond`, but under `vmap` it still costs nothing if no member of the batch needs it."""
+    """Like `lax.cond`, but under `vmap` it still costs nothing if no member needs it."""
     body = lambda _: (jnp.array(False), compute())
     return jax.lax.while_loop(lambda carry: carry[0], body, (condition, otherwise))[1]
 

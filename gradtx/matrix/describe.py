@@ -30,7 +30,7 @@ def describe(tx: Any, params: Tree) -> str:
 
     >>> print(gradtx.describe(gradtx.soap(1e-3), {"embed": jnp.zeros((50_000, 64))}))
     leaf ['embed'] (50000, 64): (50000 × 64), rows unfactored
-    state: 25,632,780 bytes (count 4, eigenbases 32,772, mean 12,800,000, refresh_in 4, rms 12,800,000)
+    state: 25,632,780 bytes (count 4, eigenbases 32,772, mean 12,800,000, ...)
     """
     layout, rules = Layout(params), [r for r in rule_of(tx).walk() if hasattr(r, "choices")]
     views = views_of(layout, rules[0].choices if rules else False)  # type: ignore[attr-defined]

@@ -152,6 +152,7 @@ def in_eigenbasis(
             this added to the eigenvalues over their mean. `None` gives Shampoo's plain factors.
         matrices: as in `on_matrices`.
 
-    >>> rotated_lion = gradtx.in_eigenbasis(gradtx.chain(gradtx.scale_by_ema(), gradtx.scale_by_sign()))
+    >>> signum = gradtx.chain(gradtx.scale_by_ema(), gradtx.scale_by_sign())
+    >>> rotated_signum = gradtx.in_eigenbasis(signum)
     """
     return Eigenbasis(every, matrices, rule_of(inner), 1 - decay, damping)

@@ -44,7 +44,7 @@ def in_turn(decompose: Callable, matrices: dict, *others: dict) -> dict:
     workers. As many at once as there are cores never return. Only a real data dependence keeps the
     runtime from overlapping them.
     """
-    zero = 0.0
+    zero: Scalar = 0.0
 
     def call(x: jax.Array, *rest: jax.Array) -> jax.Array:
         nonlocal zero

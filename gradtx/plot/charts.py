@@ -49,12 +49,15 @@ def losses(runs: Any, *, ax: Axes | None = None) -> Axes:
         (curve,) = ax.plot(starts, np.clip(means, -1e30, 1e30), **line(index))
         entries.append((curve, f"{label} (diverged)" if diverged else label))
         shown.append(means[tame])
-        history = getattr(run, "history", None)
+        history: Any = getattr(run, "history", None)
         if len(held_out := getattr(history, "held_out", ())):
-            style = line(index) | {"linestyle": "--", "marker": "." if len(held_out) < 30 else ""}
+            style: dict = line(index) | {
+                "linestyle": "--",
+                "marker": "." if len(held_out) < 30 else "",
+            }
             entries.append(
                 (ax.plot(history.held_out_steps, held_out, **style)[0], f"{label}, held out")
-            )  # type: ignore[union-attr]
+            )
             shown.append(np.extract(np.less_equal(held_out, first + 3 * abs(first)), held_out))
     fit_height(ax, np.concatenate(shown))
     legend(ax, entries)
@@ -88,7 +91,7 @@ def sweep(result: Sweep, setting: str | None = None, *, ax: Axes | None = None) 
             [min(t.loss for t in trials if t.settings[setting] == value) for value in grid]
         )
         (curve,) = ax.plot(x, np.where(np.isfinite(y), y, np.nan), marker=".", **line(index))
-        marks = {"color": curve.get_color(), "linestyle": ""}
+        marks: dict = {"color": curve.get_color(), "linestyle": ""}
         ax.plot(x[[y.argmin()]], [y.min()], marker="*", markersize=12, **marks)
         heights = np.full(np.isinf(y).sum(), 0.98 - 0.025 * index)
         ax.plot(x[np.isinf(y)], heights, marker="x", transform=ax.get_xaxis_transform(), **marks)
@@ -108,7 +111,8 @@ def sweep(result: Sweep, setting: str | None = None, *, ax: Axes | None = None) 
 def spectrum(density: Spectrum, *, ax: Axes | None = None) -> Axes:
     """Draw the result of `curvature.spectral_density`, with its error shaded.
 
-    >>> ax = gradtx.plot.spectrum(gradtx.curvature.spectral_density(lambda p: (p**3).sum(), [-1, 1]))
+    >>> density = gradtx.curvature.spectral_density(lambda p: (p**3).sum(), [-1, 1])
+    >>> ax = gradtx.plot.spectrum(density)
     """
     ax = axes(ax, "eigenvalue of the Hessian", "density")
     grid, value, error = map(np.asarray, (density.grid, density.value, density.error))
@@ -164,7 +168,7 @@ def slice(
     }
     entries = [(ax.plot(t, values, linewidth=2.5, **line(0))[0], "loss")]
     for index, (name, model) in enumerate(models.items(), 1):
-        entries.append((ax.plot(t, model, **line(index) | {"linestyle": "--"})[0], name))
+        entries.append((ax.plot(t, model, "--", color=line(index)["color"])[0], name))
     ax.plot(0, here, "ko")
     room = 2 * np.ptp(models["quadratic model"])
     seen = np.concatenate([values[abs(values - here) <= room], models["quadratic model"]])

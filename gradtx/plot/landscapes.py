@@ -38,13 +38,14 @@ def _draw(fun: Callable, runs: Any, extent: Any, ax: Axes | None) -> tuple[Axes,
     extent = getattr(fun, "extent", None) if extent is None else extent
     extent = _extent(fun, list(routes.values())) if extent is None else np.asarray(extent, float)
     ax = axes(ax, "x", "y")
-    x, y = np.meshgrid(*(np.linspace(*limits, 200) for limits in extent))
+    x, y = np.meshgrid(*(np.linspace(low, high, 200) for low, high in extent))
     z = np.ma.masked_invalid(jax.vmap(fun)(np.stack([x.ravel(), y.ravel()], 1)).reshape(x.shape))
     # Levels that enclose evenly growing areas suit a loss of any range or sign.
     levels = np.unique(np.quantile(z.compressed(), np.linspace(0.04, 0.99, 15) ** 2))
     ax.contour(x, y, z, levels, colors="0.75", linewidths=0.7, linestyles="solid")
 
-    entries, drawn = [], []
+    entries: list[tuple] = []
+    drawn = []
     for index, (label, points) in enumerate(routes.items()):
         lost = ~(abs(points - extent.mean(axis=1)) < 1e3 * np.ptp(extent, axis=1)).all(axis=1)
         points = points[: lost.argmax()] if lost.any() else points
@@ -54,10 +55,8 @@ def _draw(fun: Callable, runs: Any, extent: Any, ax: Axes | None) -> tuple[Axes,
         entries.append((curve, f"{label} (diverged)" if lost.any() else label))
         drawn.append((curve, head, points))
     for kind, marker in ("minima", "*"), ("saddles", "x"), ("maxima", "^"):
-        if points := getattr(fun, kind, ()):
-            entries.append(
-                (ax.scatter(*np.transpose(points), s=45, c="k", marker=marker, zorder=3), kind)
-            )
+        if critical := getattr(fun, kind, ()):
+            entries.append((ax.plot(*np.transpose(critical), f"k{marker}", zorder=3)[0], kind))
     ax.set(xlim=extent[0], ylim=extent[1], aspect="equal")
     legend(ax, entries)
     return ax, drawn

@@ -74,7 +74,7 @@ class Spectral(NamedTuple):
         too_long = lambda carry: (carry[2] > 1.05 * radius) & (carry[3] < 30)
         _, step, length, _ = jax.lax.while_loop(too_long, shorten, start)
 
-        # With no slope along the negative curvature, as on a saddle, the rest of the radius goes there.
+        # Negative curvature takes what is left of the radius: on a saddle, all of it.
         spare = jnp.where(concave, radius * jnp.sqrt(jnp.maximum(1 - (length / radius) ** 2, 0)), 0)
         step = step.at[0].set(jnp.copysign(jnp.hypot(step[0], spare), step[0]))
         return Proposal(

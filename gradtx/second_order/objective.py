@@ -63,7 +63,7 @@ class Objective:
         return v.each(clip, x, *self.bounds) if self.bounds else x
 
     def move(self, x: Vector, step: Vector) -> Vector:
-        """Where the parameters land after `step`: rounded as `apply_updates` will, and in bounds."""
+        """Where the parameters land after `step`: rounded as when applied, and in bounds."""
         landed = v.each(lambda a, b: a + (a + b - a), x, step)
         leaves = self.space.layout.trainable
         if any(map(is_narrow, leaves)):

@@ -60,9 +60,9 @@ def trust_step(
         exhausted |= hidden & (agreement > 0.25)
 
         free = old.free
-        if free is not None:
+        if old.free is not None:
             # The step may push against a bound that the gradient does not. Fix those entries too.
-            free = v.each(jnp.multiply, free, objective.unblocked(start.x, proposal.step))
+            free = v.each(jnp.multiply, old.free, objective.unblocked(start.x, proposal.step))
             retry = ~v.equal(free, old.free) & ~(
                 accepted & (agreement > 0.75) & (promised > proposal.decrease / 2)
             )

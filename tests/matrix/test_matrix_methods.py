@@ -31,7 +31,7 @@ def adam_step(mean, square, t, b1, b2):
 
 @pytest.mark.parametrize("damping", [None, 0.01])
 def test_soap_is_adam_in_the_eigenbasis(damping, x64):
-    """Vyas et al.'s algorithm, with factors and momentum in the original basis, as they state it."""
+    """With factors and momentum in the original basis, and variances moved at each refresh."""
     b1, b2, sizes = 0.9, 0.95, (4, 5)
     gradients = np.concatenate([np.eye(4, 5)[None], GRADIENTS])
     factors, bases = [np.zeros((n, n)) for n in sizes], [np.eye(n) for n in sizes]
