@@ -1,8 +1,9 @@
 """Compiles a call on a user's function once, and again when that function would act differently."""
 
+import contextlib
+import dis
 import functools
 import gc
-import inspect
 import types
 import zlib
 from collections import OrderedDict
@@ -13,11 +14,45 @@ import jax
 import numpy as np
 import optax
 
-from gradtx.core.runner import Form, hashable
 from gradtx.core.settings import Tree
 
 _CACHE_SIZE = 64
 _cache: OrderedDict[Hashable, "_Compiled"] = OrderedDict()
+
+
+def hashable(leaf: Any) -> Hashable:
+    """Compare arrays by content, and what has no hash by identity."""
+    if isinstance(leaf, jax.core.Tracer):
+        return id(leaf)
+    if isinstance(leaf, np.ndarray | jax.Array):
+        return leaf.shape, str(leaf.dtype), np.asarray(leaf).tobytes()
+    try:
+        hash(leaf)
+    except TypeError:
+        return id(leaf)
+    return leaf
+
+
+class Form:
+    """What is left of a tree without its data: the static part of a compiled call."""
+
+    def __init__(self, treedef: Any, leaves: list, kind_of: Callable[[Any], Any]) -> None:
+        self._treedef = treedef
+        self._slots = [(kind, None) if (kind := kind_of(x)) else (None, x) for x in leaves]
+        self._key = treedef, tuple(kind or (type(x), hashable(x)) for kind, x in self._slots)
+
+    def fill(self, data: dict) -> Tree:
+        """The tree again, from its leaves of each kind."""
+        sources = {kind: iter(leaves) for kind, leaves in data.items()}
+        return self._treedef.unflatten(
+            next(sources[kind]) if kind else x for kind, x in self._slots
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Form) and self._key == other._key
 
 
 def is_transformation(node: Any) -> bool:
@@ -78,14 +113,20 @@ def _same(old: list, new: list) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[str, ...]:
-    inner = [_names(c) for c in code.co_consts if isinstance(c, types.CodeType)]
-    return sum(inner, code.co_names)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    own = tuple(i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
+    return sum((_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)), own)
+
+
+def _contents(cell: types.CellType) -> Any:
+    with contextlib.suppress(ValueError):  # The variable is not assigned yet.
+        return cell.cell_contents
 
 
 def _reads(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
     """`value`, and the variables, attributes and NumPy contents that it refers to."""
-    yield value
+    if not isinstance(value, types.MethodType):  # Each lookup makes a new one.
+        yield value
     if depth == 0 or id(value) in seen or isinstance(value, jax.Array | types.ModuleType | type):
         return
     seen.add(id(value))
@@ -94,8 +135,8 @@ def _reads(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
         yield zlib.crc32(np.ascontiguousarray(value).view("u1").data).to_bytes(4)
     elif isinstance(value, types.FunctionType):
         if not (value.__module__ or "").startswith(("jax.", "flax.", "optax.", "gradtx.")):
-            cells = inspect.getclosurevars(value).nonlocals.values() if value.__closure__ else ()
-            parts = *cells, *map(value.__globals__.get, _names(value.__code__))
+            cells = map(_contents, value.__closure__ or ())
+            parts = *cells, *map(value.__globals__.get, _global_names(value.__code__))
     elif isinstance(value, types.MethodType):
         parts = value.__func__, value.__self__
     elif isinstance(value, functools.partial):

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from gradtx.core.calling import Form, compiled
 from gradtx.core.leaves import Layout, all_concrete, is_narrow, is_trainable, match_gradients
 from gradtx.core.rounding import carry_remainder, fresh_remainder
 from gradtx.core.rule import Names, Rule, State, Step
@@ -30,21 +31,12 @@ def _carrying(carries: bool) -> Iterator[None]:
         _outer_carries.reset(token)
 
 
-def hashable(leaf: Any) -> Hashable:
-    """Compare arrays by content, and what has no hash by identity."""
-    if isinstance(leaf, jax.core.Tracer):
-        return id(leaf)
-    if isinstance(leaf, np.ndarray | jax.Array):
-        return leaf.shape, str(leaf.dtype), np.asarray(leaf).tobytes()
-    return leaf if isinstance(leaf, Hashable) else id(leaf)
-
-
 class Runner:
     """Holds a rule. Its bound methods are a transformation's `init` and `update`."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
-        self._leaf_entries: State = {}
+        self._last_forms: dict[str, Any] = {}
 
     def init(self, params: Tree) -> State:
         """The state: a flat dict of the step count and each stage's named buffers."""
@@ -54,16 +46,20 @@ class Runner:
         with _carrying(carries):
             state.update((names.next(name), value) for name, value in self.rule.init(layout))
 
-        # Two entries depend on the leaves' dtypes. `optax.tree_map_params` learns the state's
-        # form by calling `init` on one node with no leaves, so repeat the last real answer.
+        # Some entries depend on the leaves' dtypes or shapes. `optax.tree_map_params` learns the
+        # state's form by calling `init` on one node with no leaves, so repeat the last real answer.
         if layout.treedef.num_nodes == 1 and not layout.leaves and params not in ({}, [], ()):
-            return state | {k: v or params for k, v in self._leaf_entries.items()}
-        self._leaf_entries = {}
+            return state | {
+                name: params if name == "remainder" else form.unflatten([0] * form.num_leaves)
+                for name, form in self._last_forms.items()
+                if type(state.get(name)) is not type(params) and not name.startswith("optax")
+            }
         if carries and any(map(is_narrow, layout.trainable)):
-            state["remainder"], self._leaf_entries["remainder"] = fresh_remainder(layout), None
+            state["remainder"] = fresh_remainder(layout)
         frozen = [i for i, x in enumerate(layout.leaves) if x is not None and not is_trainable(x)]
         if frozen:
-            state["frozen"] = self._leaf_entries["frozen"] = dict.fromkeys(map(str, frozen))
+            state["frozen"] = dict.fromkeys(map(str, frozen))
+        self._last_forms = {name: jax.tree.structure(value) for name, value in state.items()}
         return state
 
     def update(
@@ -76,7 +72,13 @@ class Runner:
                 " without a count: call update(grads, state, params)"
             )
         program = self._program
-        if (extras and program.uses_extras) or not all_concrete((updates, state, params)):
+        concrete = all_concrete((updates, state, params))
+        if concrete and program.uses_extras and "value_fn" in extras:
+            run = compiled(
+                _update_on_loss, (extras.pop("value_fn"),), (program, _outer_carries.get())
+            )
+            return run((updates, state, params, extras))
+        if not concrete or (extras and program.uses_extras):
             return _update(program.rule_with(state["count"]), updates, state, params, extras)
         numbers = program.numbers(state["count"])
         return program.compiled(numbers, updates, state, params, _outer_carries.get())
@@ -118,28 +120,6 @@ def _kind(leaf: Any) -> str | None:
     return "array" if isinstance(leaf, jax.Array | np.ndarray | Scheduled) else None
 
 
-class Form:
-    """What is left of a tree without its data: the static part of a compiled call."""
-
-    def __init__(self, treedef: Any, leaves: list, kind_of: Callable[[Any], Any]) -> None:
-        self._treedef = treedef
-        self._slots = [(kind, None) if (kind := kind_of(x)) else (None, x) for x in leaves]
-        self._key = treedef, tuple(kind or (type(x), hashable(x)) for kind, x in self._slots)
-
-    def fill(self, data: dict) -> Tree:
-        """The tree again, from its leaves of each kind."""
-        sources = {kind: iter(leaves) for kind, leaves in data.items()}
-        return self._treedef.unflatten(
-            next(sources[kind]) if kind else x for kind, x in self._slots
-        )
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Form) and self._key == other._key
-
-
 @functools.lru_cache(maxsize=256)
 def _compile(form: Form) -> Callable:
     def update(numbers: tuple, updates: Tree, state: State, params: Tree, _: bool) -> tuple:
@@ -147,6 +127,12 @@ def _compile(form: Form) -> Callable:
         return _update(rule, updates, state, params, {})
 
     return jax.jit(update, static_argnums=4)
+
+
+def _update_on_loss(value_fn: Callable, program: _Program, _: bool, data: tuple) -> tuple:
+    updates, state, params, extras = data
+    rule = program.rule_with(state["count"])
+    return _update(rule, updates, state, params, extras | {"value_fn": value_fn})
 
 
 def _update(

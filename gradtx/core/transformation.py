@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradtx.core.calling import hashable
 from gradtx.core.foreign import Foreign
 from gradtx.core.rule import Rule
-from gradtx.core.runner import Runner, hashable
+from gradtx.core.runner import Runner
 from gradtx.core.settings import checker
 
 P = ParamSpec("P")

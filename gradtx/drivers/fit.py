@@ -11,6 +11,7 @@ import numpy as np
 
 from gradtx.core.calling import compiled
 from gradtx.core.data import as_start, count_examples
+from gradtx.core.numerics import all_finite
 from gradtx.core.settings import COUNT, Interval, Tree
 from gradtx.core.transformation import rule_of
 from gradtx.drivers.feeding import Feed, as_batch, feed, held_out_arrays, is_stream, length
@@ -30,6 +31,9 @@ from gradtx.second_order.objective import recorded
 
 SEED = Interval(0, 2**32, integer=True)
 _SECONDS_BETWEEN_REPORTS = 0.2
+
+
+Chunk = tuple[Position, Log, jax.Array]  # And whether the parameters are finite.
 
 
 class FitHistory(NamedTuple):
@@ -120,7 +124,6 @@ def fit(
     source = Feed((), None, 100, 0) if stream else feed(data, batch_size, epochs, steps)
     held_out, earlier = held_out_arrays(held_out), params if isinstance(params, Fit) else None
     trained, others = split(earlier.params if earlier else as_start(params))
-    check_noise(tx, trained, loss, stream or source.batch_size is not None)
     if earlier:
         at = Position(
             trained, _without_record(earlier.opt_state), earlier.model_state, *earlier.position
@@ -129,6 +132,7 @@ def fit(
         at = compiled(_begin, (), (tx,))(
             (trained, model_state, np.uint32(SEED.check("seed", seed)))
         )
+    check_noise(tx, at.opt_state, loss, stream or source.batch_size is not None)
 
     every = (
         source.period if evaluate_every is None else COUNT.check("evaluate_every", evaluate_every)
@@ -146,10 +150,8 @@ def fit(
     status: Any = "finished"
     with open_bar(progress, total=total, unit="step") as bar:
         try:
-            for at, log in chunks:
-                if ended_badly(at) and not all(
-                    np.isfinite(x).all() for x in jax.tree.leaves(at.params)
-                ):
+            for at, log, finite in chunks:
+                if not finite:
                     status = "diverged"  # Keep the last parameters that were finite.
                     break
                 done = at, (done[1], log)
@@ -158,7 +160,8 @@ def fit(
         except KeyboardInterrupt:
             status = "interrupted"
         at = done[0]
-        status = "diverged" if status == "finished" and ended_badly(at) else status
+        if status == "finished" and ended_badly(at):
+            status = "diverged"
         bar.set_description(status)
 
     history = _extend(
@@ -194,9 +197,10 @@ def _begin(tx: Any, data: tuple) -> Position:
     return begin(tx, *data)
 
 
-def _run(loss: Callable, tx: Any, pace: Pace, data: tuple) -> tuple[Position, Log]:
+def _run(loss: Callable, tx: Any, pace: Pace, data: tuple) -> Chunk:
     at, others, *rest = data
-    return Trainer(loss, tx, pace, others).run(at, *rest)
+    at, log = Trainer(loss, tx, pace, others).run(at, *rest)
+    return at, log, all_finite(jax.tree.leaves(at.params))
 
 
 def _evaluate(loss: Callable, tx: Any, pace: Pace, data: tuple) -> jax.Array:
@@ -204,19 +208,17 @@ def _evaluate(loss: Callable, tx: Any, pace: Pace, data: tuple) -> jax.Array:
     return Trainer(loss, tx, pace._replace(batch_size=1), others).evaluate(at, held_out)
 
 
-def _over_arrays(
-    advance: Callable, at: Position, source: Feed, most: int
-) -> Iterator[tuple[Position, Log]]:
+def _over_arrays(advance: Callable, at: Position, source: Feed, most: int) -> Iterator[Chunk]:
     """Chunks of steps, each about as long as the wait between two reports."""
-    now, size = int(at.steps), 8
+    now, size = int(at.steps), 1
     end = now + source.steps
     while now < end and not at.diverged:
         started = time.perf_counter()
-        at, log = advance(at, source.data, min(now + size, end))
+        at, log, finite = advance(at, source.data, min(now + size, end))
         made = int(at.steps) - now
         now, speed = now + made, made / (time.perf_counter() - started)
         size = int(np.clip(speed * _SECONDS_BETWEEN_REPORTS, 1, most))
-        yield at, jax.tree.map(lambda rows, made=made: np.asarray(rows)[:made], log)
+        yield at, jax.tree.map(lambda rows, made=made: np.asarray(rows)[:made], log), finite
 
 
 def _batches(data: Any, epochs: int | None, steps: int | None) -> Iterator[tuple]:
@@ -237,14 +239,12 @@ def _batches(data: Any, epochs: int | None, steps: int | None) -> Iterator[tuple
     return itertools.islice(passes(), steps)
 
 
-def _over_stream(
-    advance: Callable, at: Position, batches: Iterator[tuple]
-) -> Iterator[tuple[Position, Log]]:
+def _over_stream(advance: Callable, at: Position, batches: Iterator[tuple]) -> Iterator[Chunk]:
     for stop, batch in enumerate(batches, int(at.steps) + 1):
         if at.diverged:
             return
-        at, log = advance(at, batch, stop)
-        yield at, jax.device_get(log)
+        at, log, finite = advance(at, batch, stop)
+        yield at, jax.device_get(log), finite
 
 
 def _extend(

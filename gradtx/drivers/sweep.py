@@ -161,9 +161,10 @@ def _run_all(
         settings, seed = run
         tx = factory(**settings, **dict(fixed))
         trained, others = split(start if initial is None else initial(jax.random.key(seed)))
-        check_noise(tx, trained, loss, pace.batch_size is not None)
+        at = begin(tx, trained, model_state, seed)
+        check_noise(tx, at.opt_state, loss, pace.batch_size is not None)
         trainer = Trainer(loss, tx, pace, others)
-        at, log = trainer.run(begin(tx, trained, model_state, seed), train, None, steps, False)
+        at, log = trainer.run(at, train, None, steps, False)
         path = None
         if pace.log_params:
             path = jax.tree.map(

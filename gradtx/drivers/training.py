@@ -84,11 +84,11 @@ def wants(loss: Callable, *names: str) -> str | None:
     return next((name for name in names if name in inspect.signature(loss).parameters), None)
 
 
-def check_noise(tx: Any, trained: Tree, loss: Callable, minibatches: bool) -> None:
+def check_noise(tx: Any, state: Tree, loss: Callable, minibatches: bool) -> None:
     """Refuse a second-order method on a loss that changes from step to step."""
     if not minibatches and not wants(loss, "key", "rng"):
         return
-    optax_state = str(jax.tree.structure(jax.eval_shape(tx.init, trained)))
+    optax_state = str(jax.tree.structure(state))
     if rule_of(tx).needs_fixed_loss or "LBFGS" in optax_state or "ZoomLinesearch" in optax_state:
         cause = "minibatches" if minibatches else "a random key"
         raise ValueError(
@@ -218,10 +218,8 @@ class Trainer:
         return at, log._replace(params=log.params and log.params[0])
 
 
+@jax.jit
 def ended_badly(at: Position) -> jax.Array:
     """Whether a run diverged, or was on its way when it ended."""
-    lost = ~jnp.isfinite(sum(widen(x).sum().real for x in jax.tree.leaves(at.params)))
-    stuck = (at.nonfinite > 0) & (
-        at.nonfinite >= jnp.minimum(at.steps, jnp.maximum(at.steps // 2, 3))
-    )
-    return at.diverged | lost | stuck | (at.exploded >= 2)
+    most = jnp.minimum(at.steps, jnp.maximum(at.steps // 2, 3))
+    return at.diverged | (at.nonfinite > 0) & (at.nonfinite >= most) | (at.exploded >= 2)

@@ -166,6 +166,26 @@ def test_bad_use_is_explained_and_nan_is_visible(tx):
     assert np.isnan(update).all()
 
 
+def test_eager_steps_compile_once_and_see_new_data():
+    class Loss:
+        centre, traces = 1.0, 0
+
+        def at(self, x):
+            Loss.traces += 1
+            return ((x - self.centre) ** 2).sum()
+
+    loss, tx, x = Loss(), gx.newton(), jnp.zeros(2)
+    state = tx.init(x)
+    for centre in 1.0, 5.0:
+        loss.centre = centre
+        for count in range(4):
+            before = Loss.traces
+            update, state = tx.update(2 * (x - loss.centre), state, x, value_fn=loss.at)
+            x += update
+            assert (Loss.traces == before) == (count > 0)
+        assert_allclose(x, loss.centre)
+
+
 def test_memory_size_can_be_injected():
     tx = optax.inject_hyperparams(gx.lbfgs)(memory_size=4)
     x, state, step = jnp.array([-1.2, 1.0]), tx.init(jnp.ones(2)), jax.jit(step_on(rosenbrock, tx))
