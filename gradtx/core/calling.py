@@ -77,7 +77,8 @@ def compiled(body: Callable, functions: tuple, settings: tuple) -> Callable[[Tre
     if found and not _same(found.surroundings, _surroundings(functions)):
         # While the old trace lives, JAX reuses its float32 copy of a changed NumPy array.
         found = None
-        gc.collect()
+        while gc.collect():
+            pass
     _cache[key] = found = found or _Compiled(body, functions, settings)
     if len(_cache) > _CACHE_SIZE:
         _cache.popitem(last=False)
