@@ -42,6 +42,10 @@ class Interval:
         )
         if not real:
             raise TypeError(f"{wanted}, not {value!r}")
+        if number.dtype.itemsize < 4 and not jnp.issubdtype(number.dtype, jnp.integer):
+            wanted += (
+                f" after rounding to {number.dtype} (see hyperparam_dtype in inject_hyperparams)"
+            )
         number = number.astype(float)
         above = number >= self.low if self.brackets[0] == "[" else number > self.low
         below = number <= self.high if self.brackets[1] == "]" else number < self.high
