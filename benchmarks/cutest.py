@@ -36,18 +36,18 @@ def run_problem(problem, names, checker, rng):
     solvers = {name: SOLVERS[name](loss, **extra) for name in {*names, checker}}
     results = {}
     for name in names:
-        first = seconds(lambda name=name: solvers[name](start))
-        results[name] = {"first": first, "values": [], "false": False}
-        for x in start, moved:
-            point, success = solvers[name](x)
-            value = float(loss(point))
-            results[name]["values"].append(np.nan_to_num(value, nan=np.inf))
-            if success and x is start:
-                results[name]["false"] = not loss(solvers[checker](point)[0]) >= value - margin(
-                    value
-                )
-    quick = {name: lambda name=name: solvers[name](start) for name in names}
-    for name, time in race(quick, rounds=3, turn=0.005).items():
+        ends = []
+        times = [seconds(lambda: ends.append(solvers[name](x)) or ends) for x in (moved, start)]  # noqa: B023
+        values = [np.nan_to_num(float(loss(point)), nan=np.inf) for point, _ in ends[::-1]]
+        (point, success), value = ends[1], values[0]
+        false = bool(
+            success
+            and (np.isinf(value) or loss(solvers[checker](point)[0]) < value - margin(value))
+        )
+        results[name] = {"first": times[0], "time": times[1], "values": values, "false": false}
+    quick = [name for name in names if results[name]["time"] < 0.05]
+    runs = {name: lambda name=name: solvers[name](start) for name in quick}
+    for name, time in race(runs, rounds=3, turn=0.005).items():
         results[name]["time"] = time
     return results
 
