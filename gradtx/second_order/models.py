@@ -20,6 +20,7 @@ class Proposal(NamedTuple):
     decrease: jax.Array
     remaining: jax.Array  # The decrease with no radius, or infinity if that is not known.
     curves_down: jax.Array
+    solve: Product | None = None  # Applies the inverse of the damped model, if that is cheap.
 
 
 class Model(Protocol):
@@ -72,7 +73,11 @@ class Spectral(NamedTuple):
         newton = -slopes / shifted
         start = jnp.zeros_like(radius), newton, norm([newton]), 0
         too_long = lambda carry: (carry[2] > 1.05 * radius) & (carry[3] < 30)
-        _, step, length, _ = jax.lax.while_loop(too_long, shorten, start)
+        damping, step, length, _ = jax.lax.while_loop(too_long, shorten, start)
+
+        def solve(b: Vector) -> Vector:
+            along = matmul(v.ravel(b), self.basis) / (shifted + damping)
+            return v.unravel(matmul(self.basis, along), b)
 
         # Negative curvature takes what is left of the radius: on a saddle, all of it.
         spare = jnp.where(concave, radius * jnp.sqrt(jnp.maximum(1 - (length / radius) ** 2, 0)), 0)
@@ -83,6 +88,7 @@ class Spectral(NamedTuple):
             -(step * (slopes + values * step / 2)).sum(),
             decreases.sum(),
             values[0] < -(eps**0.5) * values[-1],
+            solve,
         )
 
     def softest(self) -> tuple[Vector, jax.Array]:

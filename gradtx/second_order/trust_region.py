@@ -43,6 +43,12 @@ def trust_step(
         if objective.bounds:
             step, promised = _within_bounds(objective, start, curvature, proposal)
         point = objective.at(objective.move(start.x, step))
+        poor = point.finite & (start.value - point.value < 0.75 * promised)
+        poor &= (promised > 1e3 * resolution) & (proposal.solve is not None)
+        if proposal.solve:
+            point = v.when(
+                poor, lambda: _corrected(objective, start, curvature, proposal, point), point
+            )
 
         # Where rounding hides the change in value, the gradients at both ends still tell it.
         gained, moved = start.value - point.value, v.difference(point.x, start.x)
@@ -76,7 +82,7 @@ def trust_step(
             proposal.curves_down,
             v.select(old.evaluations == 0, step, old.first_step),
             free,
-            old.evaluations + 1,
+            old.evaluations + 1 + poor,
             done,
         )
 
@@ -86,6 +92,17 @@ def trust_step(
     )
     outcome = jax.lax.while_loop(lambda outcome: ~outcome.done, attempt, first)
     return outcome, shared or curvature.model(_free_entries(objective, outcome.point))
+
+
+def _corrected(
+    objective: Objective, start: Point, curvature: Curvature, proposal: Proposal, point: Point
+) -> Point:
+    """A straight step climbs the wall of a curved valley. Step back down, if that is lower."""
+    assert proposal.solve
+    expected = v.add_scaled(start.gradient, 1, curvature.product(v.difference(point.x, start.x)))
+    back = proposal.solve(v.difference(expected, point.gradient))
+    other = objective.at(objective.move(point.x, back))
+    return v.select(other.finite & (other.value < point.value), other, point)
 
 
 def _within_bounds(
