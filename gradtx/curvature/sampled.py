@@ -1,4 +1,4 @@
-"""Estimates from random probes and random batches. Errors are about four standard errors."""
+"""Estimates from random probes and random batches. Errors are four standard errors or more."""
 
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
@@ -31,8 +31,10 @@ def _mean(sample: Callable[[jax.Array], Vector], count: int) -> tuple[Vector, Ve
 
     zeros = v.zeros_like(jax.eval_shape(sample, 0))
     mean, spread = jax.lax.fori_loop(0, count, add, (zeros, zeros))
-    # Few samples know their own spread poorly. This follows Student's t.
-    return mean, v.scaled(4 * (1 + 4 / (count - 3)) / (count * (count - 1)) ** 0.5, spread)
+    # Few samples know their own spread poorly (Student's t), and squares are skewed, so that a low
+    # mean comes with a low spread (the Cornish-Fisher term for a skewness of 2).
+    width = 4 + max(16 / (count - 3), 11 / count**0.5)
+    return mean, v.scaled(width / (count * (count - 1)) ** 0.5, spread)
 
 
 def _estimate(local: Local, mean: Vector, error: Vector) -> tuple[Vector, Vector, jax.Array]:

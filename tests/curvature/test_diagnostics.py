@@ -191,4 +191,4 @@ def test_tracking_passes_through_and_follows_the_sharpness():
             assert abs(seen[-1] - exact) <= min(state["sharpness"]["error"], 0.05 * exact)
     assert len(set(seen)) == 3
     plain = descend(loss, gx.adam(0.02), params, 21)
-    assert loss(now) == pytest.approx(loss(plain), 1e-4)
+    assert loss(now) == pytest.approx(float(loss(plain)), 1e-4)
