@@ -26,13 +26,12 @@ def margin(value):
     return 1e-6 * abs(value) + 1e-9
 
 
-def run_problem(problem, names, checker, rng):
+def run_problem(problem, bounded, names, checker, rng):
     """For each solver: its loss from each start, whether a success was false, and its times."""
     loss = jax.jit(lambda x: problem.objective(x, problem.args))
     start = np.asarray(problem.y0, float)
     moved = start * (1 + 0.03 * rng.normal(size=start.shape))
-    bounds = getattr(problem, "bounds", None)
-    extra = {} if bounds is None else {"bounds": tuple(np.asarray(b, float) for b in bounds)}
+    extra = {"bounds": tuple(np.asarray(b, float) for b in problem.bounds)} if bounded else {}
     solvers = {name: SOLVERS[name](loss, **extra) for name in {*names, checker}}
     results = {}
     for name in names:
@@ -73,7 +72,9 @@ def main():
     sized = (name for name, p in problems.items() if least <= np.size(p.y0) <= most)
     records = []
     for name in options.problems or sorted(lowest or sized)[:: options.every]:
-        results = run_problem(problems[name], names, peers.split()[0], np.random.default_rng(0))
+        results = run_problem(
+            problems[name], kind == "bounded", names, peers.split()[0], np.random.default_rng(0)
+        )
         for index in 0, 1:
             best = lowest.get(name, min(r["values"][index] for r in results.values()))
             for r in results.values():
