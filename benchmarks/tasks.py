@@ -56,7 +56,7 @@ def transformer():
         sample,
         pages[~held_out].ravel(),
         pages[held_out].ravel(),
-        400,
+        1200,
     )
 
 
@@ -84,7 +84,7 @@ def classifier():
         return data[0][rows[:, None], at[:, 0], at[:, 1]].reshape(-1, 28, 28, 1), data[1][rows]
 
     train, held_out = ((images[rows], labels[rows]) for rows in (~held_out, held_out))
-    return Task(VisionTransformer(), cross_entropy, sample, train, held_out, 400)
+    return Task(VisionTransformer(), cross_entropy, sample, train, held_out, 2000)
 
 
 def _photograph():
@@ -104,13 +104,13 @@ def autoencoder():
 
     def sample(strips, key):
         strip, top, left = jax.random.randint(
-            key, (3, 512, 1, 1), 0, np.reshape([len(strips), 422, 27], (3, 1, 1, 1))
+            key, (3, 2048, 1, 1), 0, np.reshape([len(strips), 422, 27], (3, 1, 1, 1))
         )
-        patches = strips[strip, top + np.arange(6)[:, None], left + np.arange(6)].reshape(512, -1)
+        patches = strips[strip, top + np.arange(6)[:, None], left + np.arange(6)].reshape(2048, -1)
         return patches, patches
 
     model = _perceptron(128, 64, 24, 64, 128, 108)
-    return Task(model, optax.squared_error, sample, columns[~held_out], columns[held_out], 1500)
+    return Task(model, optax.squared_error, sample, columns[~held_out], columns[held_out], 3000)
 
 
 def regression():
@@ -120,14 +120,14 @@ def regression():
     frequencies, held_out = np.float32(rng.normal(0, 60, (2, 32))), rng.random(len(positions)) < 0.1
 
     def sample(data, key):
-        rows = jax.random.randint(key, (1024,), 0, len(data[0]))
+        rows = jax.random.randint(key, (4096,), 0, len(data[0]))
         phases = jnp.matmul(data[0][rows], frequencies, precision="highest")
         return jnp.hstack([jnp.sin(phases), jnp.cos(phases)]), data[1][rows]
 
     train, held_out = (
         (positions[rows], image.reshape(-1, 3)[rows]) for rows in (~held_out, held_out)
     )
-    return Task(_perceptron(128, 128, 128, 3), optax.squared_error, sample, train, held_out, 800)
+    return Task(_perceptron(128, 128, 128, 3), optax.squared_error, sample, train, held_out, 2000)
 
 
 TASKS = {f.__name__: f for f in (transformer, classifier, autoencoder, regression)}

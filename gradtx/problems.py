@@ -14,6 +14,8 @@ from gradtx.core.settings import Interval
 
 Pair = tuple[float, float]
 
+__all__ = ["Problem", "beale", "canyon", "plateau", "rosenbrock", "saddle", "wells"]
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Problem:

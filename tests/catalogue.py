@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import gradtx as gx
 
@@ -81,6 +82,13 @@ CATALOGUE = {
     "scale_by_inverse_roots": lambda: descending(gx.scale_by_inverse_roots(eps=0.1)),
     "shampoo": lambda: gx.shampoo(0.05),
     "soap": lambda: gx.soap(0.05),
+    "project": lambda: gx.chain(
+        gx.sgd(0.05), gx.project(optax.projections.projection_l2_ball, 9.0)
+    ),
+    "prox_elastic_net": lambda: gx.chain(gx.adam(0.05), gx.prox_elastic_net(0.01, 0.01)),
+    "prox_group_lasso": lambda: gx.chain(gx.adagrad(0.5), gx.prox_group_lasso(0.01, axis=0)),
+    "prox_l1": lambda: gx.chain(gx.sgd(0.05, 0.5), gx.prox_l1(0.01)),
+    "proximal_gradient": lambda: gx.proximal_gradient(gx.prox_l1(0.01)),
     "with_loss": lambda: gx.with_loss(gx.lbfgs(), bowl),
     "wolfe_search": lambda: gx.chain(gx.scale(-1), gx.wolfe_search()),
 }

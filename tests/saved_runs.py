@@ -17,7 +17,13 @@ from tests.catalogue import CATALOGUE, bowl
 from tests.support import OPTIMIZERS, step_on
 
 METHODS = [*OPTIMIZERS, *"soap shampoo muon bfgs lbfgs newton newton_cg".split()]
-METHODS += ["in_bfloat16", "skip_nonfinite", "track_sharpness"]
+METHODS += [
+    "in_bfloat16",
+    "skip_nonfinite",
+    "track_sharpness",
+    "proximal_gradient",
+    "prox_group_lasso",
+]
 
 
 def loss(params):

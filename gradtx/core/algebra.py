@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from gradtx.core.foreign import Foreign
-from gradtx.core.leaves import Layout, Leaves, cast, fresh, real, wide
+from gradtx.core.leaves import Layout, Leaves, cast, fresh, real, storage, wide
 from gradtx.core.numerics import average, norm
 from gradtx.core.rule import Buffers, Rule, Step, map_leaves
 from gradtx.core.settings import Real, Scalar
@@ -26,8 +26,11 @@ class Chain(Rule):
         return self.stages
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
+        outer = step.earlier
         for stage in self.stages:
-            updates = stage.update(updates, step)
+            updates = step.run(stage, updates)
+            step.earlier += (stage,)
+        step.earlier = outer
         return updates
 
     @property
@@ -71,7 +74,7 @@ class Parallel(Rule):
         return self.branches
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
-        outputs = [branch.update(updates, step) for branch in self.branches]
+        outputs = [step.run(branch, updates) for branch in self.branches]
         return map_leaves(self.merge, outputs, self.settings)
 
 
@@ -147,9 +150,7 @@ class Accumulate(Rule):
     def init(self, layout: Layout) -> Buffers:
         def buffer(leaf: Any) -> jax.Array:
             dtype = wide(jnp.result_type(leaf))
-            dtype = real(dtype) if self.magnitude else dtype
-            if self.dtype is not None:
-                dtype = jnp.result_type(self.dtype, 1j if dtype.kind == "c" else 1.0)
+            dtype = storage(real(dtype) if self.magnitude else dtype, self.dtype)
             return fresh(leaf, 0 if isinstance(self.start, str) else self.start, dtype)
 
         yield self.name, layout.mirror(buffer)

@@ -30,6 +30,13 @@ def wide(dtype: Any) -> np.dtype:
     return np.dtype(dtype) if np.dtype(dtype).itemsize >= 4 else np.dtype("float32")
 
 
+def storage(working: Any, wanted: Any) -> np.dtype:
+    """The dtype of a buffer: `wanted`, if given, made complex where `working` is."""
+    if wanted is None:
+        return np.dtype(working)
+    return jnp.result_type(wanted, 1j if np.dtype(working).kind == "c" else 1.0)
+
+
 def real(dtype: Any) -> np.dtype:
     return jnp.finfo(dtype).dtype
 
@@ -59,9 +66,9 @@ def fresh(leaf: Any, value: Any = 0, dtype: Any = None) -> jax.Array:
     return buffer + 0 * jnp.isnan(leaf).astype(buffer.dtype)
 
 
-def fresh_stack(leaf: jax.Array, count: int) -> jax.Array:
+def fresh_stack(leaf: jax.Array, count: int, dtype: Any = None) -> jax.Array:
     """`count` zero buffers along a new leading axis, each sharded as `leaf`."""
-    return fresh(jnp.broadcast_to(leaf, (count, *leaf.shape)))
+    return fresh(jnp.broadcast_to(leaf, (count, *leaf.shape)), 0, dtype)
 
 
 class Layout:

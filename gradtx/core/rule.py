@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx.core.leaves import Layout, Leaves, cast, real, widen
 from gradtx.core.numerics import round_at_random, scramble
@@ -90,6 +91,13 @@ class Step:
         # A rule that sets `accepted` can undo the whole update, save for the `exempt` buffers.
         self.accepted: jax.Array | None = None
         self.exempt: set[str] = set()
+        # The stages that the current input has been through, and each rule's input and output.
+        self.earlier: tuple[Rule, ...] = ()
+        self.flows: dict[Rule, tuple[Leaves, Leaves]] = {}
+
+    def run(self, rule: Rule, updates: Leaves) -> Leaves:
+        self.flows[rule] = updates, rule.update(updates, self)
+        return self.flows[rule][1]
 
     def params(self, purpose: str) -> Leaves:
         if not self.has_params:
@@ -114,12 +122,15 @@ class Step:
     def write(self, key: str, values: Leaves) -> None:
         """Replace the leaves of such a buffer, keeping their dtypes."""
         old = self.layout.flatten(self.state[key], key)
-        new = []
-        for index, x in zip(self.layout.active, values, strict=True):
-            if old[index].dtype == jnp.bfloat16:
-                x = round_at_random(x, scramble(self.count, zlib.crc32(f"{key}{index}".encode())))
-            new.append(cast(x, old[index].dtype))
+        pairs = zip(self.layout.active, values, strict=True)
+        new = [self.stored(x, old[index].dtype, f"{key}{index}") for index, x in pairs]
         self.state[key] = self.layout.place(new, old)
+
+    def stored(self, x: jax.Array, dtype: Any, name: str) -> jax.Array:
+        """`x` as a buffer of `dtype` holds it. bfloat16 rounds at random, so as not to stall."""
+        if dtype == jnp.bfloat16:
+            x = round_at_random(x, scramble(self.count, zlib.crc32(name.encode())))
+        return cast(x, dtype)
 
 
 def map_leaves(fn: Callable, trees: Iterable[Leaves], settings: Iterable[Scalar] = ()) -> Leaves:
@@ -132,6 +143,16 @@ def map_leaves(fn: Callable, trees: Iterable[Leaves], settings: Iterable[Scalar]
             converted[dtype] = [_in_precision(setting, dtype) for setting in settings]
         results.append(fn(*leaves, *converted[dtype]))
     return results
+
+
+def check_broadcast(name: str, setting: Scalar, layout: Layout) -> None:
+    """Refuse an array setting that would change the shape of a leaf."""
+    shape = np.shape(setting)
+    for index in layout.active if shape else ():
+        leaf = np.shape(layout.leaves[index])
+        fits = all(n in (1, m) for n, m in zip(shape[::-1], leaf[::-1], strict=False))
+        if not fits or len(shape) > len(leaf):
+            raise ValueError(f"{layout.name(index)} has shape {leaf}, but {name} has shape {shape}")
 
 
 def _in_precision(setting: Any, dtype: Any) -> Any:

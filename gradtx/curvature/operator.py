@@ -47,8 +47,11 @@ def hessian_product(loss: Loss, x: Vector) -> Product:
     return jax.linearize(gradient, x)[1]
 
 
-def hessian_product_or_estimate(loss: Loss, x: Vector) -> Product:
-    """The same, but by differences of gradients for a loss that JAX can differentiate only once."""
+def hessian_product_or_estimate(loss: Loss, x: Vector, project: Product) -> Product:
+    """The same, but by differences of gradients for a loss that JAX can differentiate only once.
+
+    `project` moves a point to where the loss may be evaluated.
+    """
     try:
         return hessian_product(loss, x)
     except (ValueError, TypeError, NotImplementedError):
@@ -57,8 +60,9 @@ def hessian_product_or_estimate(loss: Loss, x: Vector) -> Product:
     def product(u: Vector) -> Vector:
         relative = v.peak(v.each(lambda a, b: a / jnp.maximum(abs(b), 1e-2), u, x))
         h = v.epsilon(*x) ** (1 / 3) / v.nonzero(relative)
-        ahead, behind = (gradient(v.add_scaled(x, t, u)) for t in (h, -h))
-        return v.scaled(0.5 / h, v.difference(ahead, behind))
+        behind = project(v.add_scaled(project(v.add_scaled(x, h, u)), -2 * h, u))
+        ahead = project(v.add_scaled(behind, 2 * h, u))
+        return v.scaled(0.5 / h, v.difference(gradient(ahead), gradient(behind)))
 
     return product
 

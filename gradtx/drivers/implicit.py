@@ -1,15 +1,18 @@
 """Derivatives of a solution, by the implicit function theorem."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from gradtx.core.calling import Form
 from gradtx.core.leaves import cast
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Tree
-from gradtx.curvature.operator import hessian_product, jacobian_products, scalar_loss
+from gradtx.curvature.operator import Loss, hessian_product, jacobian_products
 from gradtx.drivers.result import CONVERGED
 from gradtx.drivers.solver import DENSE_LIMIT, Run
 from gradtx.linalg import vectors as v
@@ -18,58 +21,70 @@ from gradtx.linalg.vectors import Product, Vector, matmul
 from gradtx.second_order.models import dense_hessian, matrix_free
 from gradtx.second_order.objective import Point
 
+Output = Callable[[Vector], Tree]
+
+
+class Inputs(NamedTuple):
+    """What a solver is given, beside the function."""
+
+    settings: list  # The method's numbers, such as a penalty's strength.
+    bounds: Any
+    start: Vector
+    args: tuple
+    status: jax.Array
+
 
 def differentiable(
-    run_from: Callable[..., Run],
-    output: Callable[[Vector], Tree],
-    reduce: Callable[[Tree], jax.Array],
-    start: Vector,
-    args: tuple,
-    bounds: Any,
-    status: jax.Array,
+    solve: Callable[[Output, Inputs], Run],
+    loss_near: Callable[[Run, Output, Inputs], Loss],
+    output: Output,
+    inputs: Inputs,
+    holds_bounds: bool,
 ) -> Run:
-    """Run a solver on `reduce(output(x))`, with derivatives that do not pass through its loop."""
+    """`solve(output, inputs)`, with derivatives that do not pass through its loop.
+
+    `loss_near` gives a smooth loss that has a minimum where the run ended: within the bounds if
+    `holds_bounds`, and otherwise with no constraint.
+    """
     # Whatever the function reads, `args` or not, becomes an explicit input.
-    traced, shape = jax.make_jaxpr(output, return_shape=True)(start)
+    traced, shape = jax.make_jaxpr(output, return_shape=True)(inputs.start)
+    leaves, treedef = jax.tree.flatten((traced.consts, inputs))
+    is_array = lambda leaf: isinstance(leaf, jax.Array | np.ndarray)
+    form = Form(treedef, leaves, is_array)
 
-    def output_given(data: list, x: Vector) -> Tree:
-        return jax.tree.unflatten(
-            jax.tree.structure(shape), jax.core.eval_jaxpr(traced.jaxpr, data, *x)
-        )
-
-    treedef: Any
-    leaves, treedef = jax.tree.flatten(args)
-    arrays = [x if isinstance(x, jax.Array) else None for x in leaves]
+    def unpack(arrays: list) -> tuple[Output, Inputs]:
+        consts, inputs = form.fill({True: arrays})
+        outputs = lambda x: jax.core.eval_jaxpr(traced.jaxpr, consts, *x)
+        return lambda x: jax.tree.unflatten(jax.tree.structure(shape), outputs(x)), inputs
 
     @jax.custom_jvp
-    def solution(data: list, bounds: Any, start: Vector, arrays: list, status: jax.Array) -> Run:
-        args = treedef.unflatten(b if a is None else a for a, b in zip(arrays, leaves, strict=True))
-        return run_from(start, lambda x: output_given(data, x), args, bounds, status)
+    def solution(*arrays: jax.Array) -> Run:
+        return solve(*unpack(list(arrays)))
 
-    def tangent(primals: tuple, tangents: tuple) -> tuple[Run, Run]:
-        run, (data, bounds, *_) = solution(*primals), primals
-        is_zero = lambda t: isinstance(t, jax.custom_derivatives.SymbolicZero)
-        moving = [i for i, t in enumerate(tangents[0]) if not is_zero(t)]
+    def tangent(arrays: tuple, tangents: tuple) -> tuple[Run, Run]:
+        run = solution(*arrays)
+        moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+
+        def given(values: list) -> tuple[Output, Inputs]:
+            changed = dict(zip(moving, values, strict=True))
+            return unpack([changed.get(i, old) for i, old in enumerate(arrays)])
 
         def loss(values: list, x: Vector) -> jax.Array:
-            changed = dict(zip(moving, values, strict=True))
-            merged = [changed.get(i, old) for i, old in enumerate(data)]
-            return cast(scalar_loss(reduce(output_given(merged, x))), run.best.value.dtype)
+            return cast(
+                loss_near(jax.lax.stop_gradient(run), *given(values))(x), run.best.value.dtype
+            )
 
-        shifts = jax.tree.map(
-            lambda t: jnp.zeros(t.shape, t.dtype) if is_zero(t) else t, tangents[1]
-        )
-        values, changes = [data[i] for i in moving], [tangents[0][i] for i in moving]
-        moved = _sensitivity(
-            loss, values, changes, run.best, run.status == CONVERGED, bounds, shifts
-        )
-        zeros = jax.tree.map(
-            lambda x: jax.custom_derivatives.zero_from_primal(x, symbolic_zeros=True), run
-        )
-        return run, zeros._replace(best=zeros.best._replace(x=moved[0], value=moved[1]))
+        values, changes = [arrays[i] for i in moving], [tangents[i] for i in moving]
+        bounds = shifts = None
+        if holds_bounds:
+            bounds, shifts = jax.jvp(lambda values: given(values)[1].bounds, [values], [changes])
+        converged = run.status == CONVERGED
+        x, value = _sensitivity(loss, values, changes, run.best, converged, bounds, shifts)
+        zeros = jax.tree.map(lambda a: zero_from_primal(a, symbolic_zeros=True), run)
+        return run, zeros._replace(best=zeros.best._replace(x=x, value=value))
 
     solution.defjvp(tangent, symbolic_zeros=True)
-    return solution(list(traced.consts), bounds, start, arrays, status)
+    return solution(*filter(is_array, leaves))
 
 
 def _sensitivity(

@@ -6,20 +6,25 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx.core.algebra import Stage, chain
-from gradtx.core.calling import compiled
+from gradtx.core.calling import Form, compiled
 from gradtx.core.data import as_arrays, as_start
 from gradtx.core.label import Label
 from gradtx.core.leaves import Layout, is_narrow
+from gradtx.core.runner import Runner
 from gradtx.core.settings import Interval, Tree
+from gradtx.core.transformation import rule_of
+from gradtx.curvature.operator import Loss, scalar_loss
 from gradtx.drivers.bounds import admits_a_value, as_bounds
-from gradtx.drivers.implicit import differentiable
+from gradtx.drivers.implicit import Inputs, Output, differentiable
 from gradtx.drivers.progress import Bar
 from gradtx.drivers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
 from gradtx.drivers.solver import DENSE_LIMIT, Plan, Run, solve
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector
+from gradtx.proximal.penalty import Penalty, penalty_of
 from gradtx.second_order.levenberg_marquardt import levenberg_marquardt
 from gradtx.second_order.objective import Objective, Problem
 from gradtx.second_order.quasi_newton import bfgs, lbfgs
@@ -56,6 +61,7 @@ def minimize(
         args: more arguments for `fun`. New values of the same shapes compile nothing.
         method: any gradtx or Optax transformation. By default `bfgs()` for up to 500 parameters
             and `lbfgs()` beyond. When it stalls, Newton steps finish and check the run.
+            The penalties of its proximal stages count as part of the loss.
         max_steps: the most steps to take.
         bounds: `(lower, upper)`, each a scalar or a tree like `params`. `fun` is never called
             outside them.
@@ -109,8 +115,12 @@ def _call(
         raise ValueError(f'history must be False, True or "params", not {options.history!r}')
     options = options._replace(max_steps=_STEPS.check("max_steps", options.max_steps))
     params = as_start(params)
-    data = params, as_arrays(args if type(args) is tuple else (args,)), as_bounds(bounds, params)
-    result = compiled(_minimize, (fun,), (method, options))(data)
+    args, bounds = as_arrays(args if type(args) is tuple else (args,)), as_bounds(bounds, params)
+    # The method's numbers are data too, so that a new penalty compiles nothing.
+    leaves, treedef = jax.tree.flatten(None if method is None else rule_of(chain(method)))
+    is_number = lambda leaf: isinstance(leaf, float | jax.Array | np.ndarray)
+    form, settings = Form(treedef, leaves, is_number), list(filter(is_number, leaves))
+    result = compiled(_minimize, (fun,), (form, options))((params, args, bounds, settings))
 
     if result.history and not isinstance(result.steps, jax.core.Tracer):
         length = int(result.steps) + 1
@@ -126,8 +136,8 @@ _STEPS = Interval(0, 2**31 - 1, integer=True)
 
 
 @v.precisely
-def _minimize(fun: Callable, method: Stage | None, options: _Options, data: tuple) -> Result:
-    params, args, bounds = data
+def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Result:
+    params, args, bounds, settings = data
     given = Layout(params)
     # Narrow parameters are solved for in float32 and rounded once, at the end.
     space = Space(Layout(given.place(given.arrays, given.leaves)))
@@ -145,25 +155,52 @@ def _minimize(fun: Callable, method: Stage | None, options: _Options, data: tupl
 
     bar = Bar(options.max_steps) if options.progress else None
 
-    def run_from(
-        start: Vector, output: Callable, args: tuple, bounds: Any, status: jax.Array
-    ) -> Run:
-        at = Space(Layout(space.tree(start)))
-        of_params = lambda p: output(at.vector(p, "the parameters"))
-        objective = Objective(at, lambda p: reduce(of_params(p)), Problem(args, bounds))
-        plan = _plan(
-            method, levenberg_marquardt(of_params) if options.squares else None, at, options, bar
-        )
-        return solve(objective, plan, status)
+    reduce = _half_sum_of_squares if options.squares else scalar_loss
 
-    reduce = _half_sum_of_squares if options.squares else lambda value: value
-    run = differentiable(run_from, output, reduce, space.point, args, bounds, status)
+    def penalty_in(inputs: Inputs) -> Penalty | None:
+        at = Space(Layout(space.tree(inputs.start)))
+        return penalty_of(method.fill({True: inputs.settings}), at, inputs.bounds)
+
+    def run_on(output: Output, inputs: Inputs) -> Run:
+        at = Space(Layout(space.tree(inputs.start)))
+        of_params = lambda p: output(at.vector(p, "the parameters"))
+        objective = Objective(
+            at, lambda p: reduce(of_params(p)), Problem(inputs.args, inputs.bounds)
+        )
+        chosen, penalty = method.fill({True: inputs.settings}), penalty_in(inputs)
+        small = v.size(at.point) <= DENSE_LIMIT
+        default = (
+            levenberg_marquardt(of_params) if options.squares else bfgs() if small else lbfgs()
+        )
+        # A short run is all the method's. A long one leaves room for Newton's method to take over.
+        share = options.max_steps // (3 if small and not options.squares else 2)
+        plan = Plan(
+            Runner(chosen or rule_of(default)),
+            options.max_steps,
+            options.max_steps
+            if chosen and not penalty
+            else min(options.max_steps, max(share, 200)),
+            not chosen,
+            penalty,
+            options.history,
+            bar.report if bar else None,
+        )
+        return solve(objective, plan, inputs.status)
+
+    def loss_near(run: Run, output: Output, inputs: Inputs) -> Loss:
+        loss, penalty = lambda x: reduce(output(x)), penalty_in(inputs)
+        return functools.partial(penalty.envelope, loss, run.envelope_size) if penalty else loss
+
+    inputs = Inputs(settings, bounds, space.point, args, status)
+    penalty = penalty_in(inputs)
+    run = differentiable(run_on, loss_near, output, inputs, bool(bounds and not penalty))
     if bar:
         jax.debug.callback(bar.close, run.steps)
 
     solution, value = given.restore(space.join(run.best.x)), run.best.value
     if any(map(is_narrow, given.trainable)):
-        value = jnp.reshape(reduce(output(space.vector(solution, "the solution"))), ())
+        x = space.vector(solution, "the solution")
+        value = reduce(output(x)) + (penalty.value(x) if penalty else 0)
     history = None
     if run.values is not None:
         history = History(run.values, run.path and space.tree(run.path))
@@ -184,21 +221,3 @@ def _half_sum_of_squares(residuals: Tree) -> jax.Array:
     if not v.size(vector):
         raise ValueError("the function returned no residuals")
     return v.dot(vector, vector) / 2
-
-
-def _plan(
-    chosen: Stage | None, squares: Stage | None, space: Space, options: _Options, bar: Bar | None
-) -> Plan:
-    plan = functools.partial(
-        Plan,
-        max_steps=options.max_steps,
-        history=options.history,
-        report=bar.report if bar else None,
-    )
-    if chosen is not None:
-        return plan(chain(chosen), method_steps=options.max_steps, automatic=False)
-    small = v.size(space.point) <= DENSE_LIMIT
-    # A short run is all the method's. A long one leaves room for Newton's method to take over.
-    share = options.max_steps // (3 if small and not squares else 2)
-    steps = min(options.max_steps, max(share, 200))
-    return plan(squares or (bfgs() if small else lbfgs()), method_steps=steps, automatic=True)

@@ -1,7 +1,7 @@
 """The one loop behind `minimize` and `least_squares`.
 
 The method runs until it stalls. A stall proves nothing, so Newton steps on the true Hessian then
-go on until `judge` finds that only rounding is left.
+go on until `judge` finds that only rounding is left. With a penalty, they run on its envelope.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,6 @@ import optax
 from gradtx.core.leaves import cast
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Tree
-from gradtx.curvature.operator import hessian_product_or_estimate
 from gradtx.drivers.judge import has_outgrown, judge, runaway_status
 from gradtx.drivers.result import (
     CONVERGED,
@@ -26,6 +25,7 @@ from gradtx.drivers.result import (
 )
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
+from gradtx.proximal.penalty import Penalty, safe_size
 from gradtx.second_order.models import dense_hessian, matrix_free
 from gradtx.second_order.objective import (
     Objective,
@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     max_steps: int
     method_steps: int  # Newton steps take over after this many, stall or no stall.
     automatic: bool  # The driver chose the method, so it may hand over early and start again.
+    penalty: Penalty | None
     history: bool | str
     report: Callable | None  # Called on the host with the step and the loss.
 
@@ -57,11 +58,14 @@ class Run(NamedTuple):
     status: jax.Array
     values: jax.Array | None
     path: Vector | None
+    envelope_size: jax.Array | None = None
 
 
 def solve(objective: Objective, plan: Plan, status: jax.Array) -> Run:
     """Minimize from the objective's own point. `status` is RUNNING unless the input is bad."""
-    start = objective.at(objective.project(objective.space.point))
+    x = objective.space.point
+    first = objective.at(objective.project(plan.penalty.shrink(x, 0.0) if plan.penalty else x))
+    start = _penalized(plan, first)
 
     def blank(x: jax.Array) -> jax.Array:
         return jnp.full((plan.max_steps + 1, *x.shape), jnp.nan, x.dtype).at[0].set(x)
@@ -75,10 +79,17 @@ def solve(objective: Objective, plan: Plan, status: jax.Array) -> Run:
         values=blank(start.value) if plan.history else None,
         path=[blank(x) for x in start.x] if plan.history == "params" else None,
     )
-    run = _finish(objective, plan, start, _follow_method(objective, plan, run))
+    run = _follow_method(objective, plan, first, run)
+    run = (_finish_on_envelope if plan.penalty else _finish)(objective, plan, start, run)
     runaway = has_outgrown(objective, start, run.best) & (run.best.value < 0)
     unfinished = jnp.where(runaway, UNBOUNDED, OUT_OF_STEPS)
     return run._replace(status=jnp.where(run.status == RUNNING, unfinished, run.status))
+
+
+def _penalized(plan: Plan, point: Point) -> Point:
+    return (
+        point._replace(value=point.value + plan.penalty.value(point.x)) if plan.penalty else point
+    )
 
 
 def _record(plan: Plan, run: Run, point: Point, evaluations: Any, show_best: bool) -> Run:
@@ -106,7 +117,7 @@ def _record(plan: Plan, run: Run, point: Point, evaluations: Any, show_best: boo
     )
 
 
-def _follow_method(objective: Objective, plan: Plan, run: Run) -> Run:
+def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
     space = objective.space
     state = plan.method.init(space.tree(run.best.x))
     # A search that fails resets its method and deserves one more try. Other methods may just be
@@ -144,20 +155,40 @@ def _follow_method(objective: Objective, plan: Plan, run: Run) -> Run:
         else:
             new, evaluations = objective.at(x), 1 + optax.tree.get(state, "num_linesearch_steps", 0)
         still = v.everywhere(lambda d, r: abs(d) <= objective.eps * r, change, run.reach)
-        still |= abs(new.value - old.value) <= slack * objective.resolution(old.value)
-        return (
-            _record(plan, run, new, evaluations, False),
-            new,
-            state,
-            jnp.where(still, idle + 1, 0),
-        )
+        before, after = _penalized(plan, old), _penalized(plan, new)
+        still |= abs(after.value - before.value) <= slack * objective.resolution(before.value)
+        run = _record(plan, run, after, evaluations, False)
+        return run, new, state, jnp.where(still, idle + 1, 0)
 
     def moving(carry: tuple) -> jax.Array:
         run, _, _, idle = carry
         return (run.status == RUNNING) & (run.steps < plan.method_steps) & (idle < patience)
 
     state = jax.tree.map(lambda x: cast(x, x.dtype), state)
-    return jax.lax.while_loop(moving, step, (run, run.best, state, jnp.int32(0)))[0]
+    return jax.lax.while_loop(moving, step, (run, start, state, jnp.int32(0)))[0]
+
+
+def _finish_on_envelope(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
+    """Finish on a smooth loss with the same minima. One proximal step then restores the zeros."""
+    penalty, space = plan.penalty, objective.space
+    assert penalty
+    size = safe_size(objective, run.best)
+    envelope = lambda p: penalty.envelope(objective.loss, size, space.vector(p, "the parameters"))
+    smooth = Objective(space, envelope, Problem(objective.args, objective.bounds))
+    smooth.eps = objective.eps
+    end = _finish(smooth, plan, start, run._replace(best=smooth.at(run.best.x)))
+
+    x = penalty.shrink(v.add_scaled(end.best.x, -size, objective.at(end.best.x).gradient), size)
+    last = _penalized(plan, objective.at(x))
+    # If the loss has grown too sharp for `size`, the envelope lies below it and proves nothing.
+    margin = objective.eps**0.5 * (abs(last.value) + abs(start.value - last.value))
+    sound = last.finite & (last.value <= end.best.value + margin + objective.resolution(margin))
+    return end._replace(
+        best=v.select(sound & (end.steps > run.steps), last, run.best),
+        evaluations=end.evaluations + 3,
+        status=jnp.where(~sound & (end.status == CONVERGED), SEARCH_FAILED, end.status),
+        envelope_size=size,
+    )
 
 
 FIRST, RESTARTED, LAST = range(3)
@@ -187,7 +218,7 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
 
     def step(old: _Newton) -> _Newton:
         here, resolution = old.point, objective.resolution(old.point.value)
-        product = hessian_product_or_estimate(objective.loss, here.x)
+        product = objective.hessian(here.x)
         if v.size(here.x) <= DENSE_LIMIT:
             curvature = dense_hessian(here, product)
         else:

@@ -91,7 +91,7 @@ def blend_with_past(weight: Fraction, decay: Decay, *, dtype: Any = None) -> Tra
     return mix(weight if delayed else weight / decay, mean, identity())
 
 
-def _decay_and_add(velocity: jax.Array, x: jax.Array, friction: Scalar) -> jax.Array:
+def decay_and_add(velocity: jax.Array, x: jax.Array, friction: Scalar) -> jax.Array:
     return velocity - friction * velocity + x
 
 
@@ -106,9 +106,9 @@ def scale_by_momentum(
 
     >>> tx = gradtx.chain(gradtx.scale_by_momentum(0.9), gradtx.scale_by_learning_rate(0.1))
     """
-    velocity = accumulate(_decay_and_add, 1 - decay, name="velocity", dtype=dtype)
+    velocity = accumulate(decay_and_add, 1 - decay, name="velocity", dtype=dtype)
     if nesterov:
-        return parallel(_decay_and_add, velocity, identity(), settings=(1 - decay,))
+        return parallel(decay_and_add, velocity, identity(), settings=(1 - decay,))
     return velocity
 
 

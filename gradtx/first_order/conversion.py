@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradtx.core.algebra import Accumulate, Stage
+from gradtx.core.algebra import Stage
 from gradtx.core.leaves import Layout, widen
 from gradtx.core.rule import Rule, State
 from gradtx.core.settings import Tree
@@ -16,19 +16,29 @@ from gradtx.core.transformation import recipe, rule_of
 
 @recipe
 def in_bfloat16(tx: Stage) -> Rule:
-    """Keep in bfloat16 every buffer that `tx` builds with `accumulate`, which halves Adam's state.
+    """Keep the large buffers of `tx` in bfloat16, which halves its state.
 
+    These are all that `accumulate` builds, the matrix methods' factors, and L-BFGS's history.
     Buffers are rounded up or down at random, so that a slow average does not stall. The randomness
     comes from the step count, so runs repeat exactly.
 
     >>> gradtx.state_bytes(gradtx.in_bfloat16(gradtx.adam(1e-3)), jnp.zeros(1000))
     4004
     """
-    is_buffer = lambda node: isinstance(node, Accumulate)
-    if not any(map(is_buffer, rule_of(tx).walk())):
+    if not any(map(_has_dtype, rule_of(tx).walk())):
         raise ValueError("this transformation keeps no buffer that bfloat16 could hold")
-    narrow = lambda node: dataclasses.replace(node, dtype="bfloat16") if is_buffer(node) else node
-    return jax.tree.map(narrow, rule_of(tx), is_leaf=is_buffer)
+    return _narrowed(rule_of(tx))
+
+
+def _has_dtype(node: Any) -> bool:
+    return isinstance(node, Rule) and hasattr(node, "dtype")
+
+
+def _narrowed(node: Any) -> Any:
+    if not isinstance(node, Rule):
+        return node
+    node = jax.tree.map(_narrowed, node, is_leaf=lambda part: part is not node and _has_dtype(part))
+    return dataclasses.replace(node, dtype="bfloat16") if _has_dtype(node) else node
 
 
 def from_optax(state: Tree, tx: Any, params: Tree) -> State:

@@ -2,12 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradtx.core.algebra import Stage, accumulate, chain, identity, leafwise, parallel, ratio
 from gradtx.core.leaves import Leaves
 from gradtx.core.numerics import add_under_root, norm, root_of_squares
-from gradtx.core.rule import Rule, Step, map_leaves
+from gradtx.core.rule import Rule, Step, check_broadcast, map_leaves
 from gradtx.core.settings import (
     Decay,
     Mask,
@@ -32,7 +31,7 @@ def scale(factor: Real) -> Transformation:
     return leafwise(jnp.multiply, factor)
 
 
-def _sign(x: jax.Array) -> jax.Array:
+def sign(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(x), jnp.sign(x), x)
 
 
@@ -42,7 +41,7 @@ def scale_by_sign() -> Transformation:
 
     >>> signum = gradtx.chain(gradtx.scale_by_ema(0.9), gradtx.scale_by_sign())
     """
-    return leafwise(_sign)
+    return leafwise(sign)
 
 
 def _add_outside(x: jax.Array, eps: Scalar) -> jax.Array:
@@ -98,20 +97,11 @@ def scale_by_past_rms(decay: Decay = 0.9, eps_root: NonNegative = 1e-6) -> Trans
     return parallel(jnp.multiply, identity(), chain(past, add_epsilon(eps_root=eps_root)))
 
 
-def _check_broadcast(name: str, setting: Scalar, updates: Leaves, step: Step) -> None:
-    shape = np.shape(setting)
-    for index, x in zip(step.layout.active, updates, strict=True) if shape else ():
-        fits = all(n in (1, m) for n, m in zip(shape[::-1], x.shape[::-1], strict=False))
-        if not fits or len(shape) > x.ndim:
-            leaf = step.layout.name(index)
-            raise ValueError(f"{leaf} has shape {x.shape}, but {name} has shape {shape}")
-
-
 class LearningRate(Rule):
     rate: Scalar
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
-        _check_broadcast("learning_rate", self.rate, updates, step)
+        check_broadcast("learning_rate", self.rate, step.layout)
         return map_leaves(jnp.multiply, [updates], [-1.0 * self.rate])
 
     @property
@@ -138,7 +128,7 @@ class WeightDecay(Rule):
     mask: Mask
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
-        _check_broadcast("weight_decay", self.strength, updates, step)
+        check_broadcast("weight_decay", self.strength, step.layout)
         params = step.params("weight decay")
         masks = step.layout.broadcast(True if self.mask is None else self.mask, "mask")
         return map_leaves(_add_decay, (updates, params, masks), [self.strength])

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.leaves import Layout, Leaves, cast, widen
+from gradtx.core.leaves import Layout, Leaves, cast, wide, widen
 from gradtx.core.numerics import combine, positions, scramble
 from gradtx.core.placement import is_split, split_like, whole
 from gradtx.core.settings import Scalar, Tree
@@ -158,7 +158,7 @@ def project(stacks: Leaves, x: Vector) -> jax.Array:
 
 def expand(weights: jax.Array, stacks: Leaves) -> Vector:
     """The weighted sum of such vectors."""
-    return [tensordot(cast(weights, stack.dtype), stack, 1) for stack in stacks]
+    return [tensordot(cast(weights, wide(stack.dtype)), stack, 1) for stack in stacks]
 
 
 def scattered(x: Vector, seed: Scalar = 0) -> Vector:

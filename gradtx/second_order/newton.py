@@ -10,7 +10,6 @@ from gradtx.core.numerics import norm
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import NonNegative, Scalar, Tree
 from gradtx.core.transformation import recipe
-from gradtx.curvature.operator import hessian_product_or_estimate
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space
 from gradtx.second_order.models import Curvature, dense_hessian, matrix_free
@@ -34,7 +33,7 @@ class NewtonStep(Rule):
     def update(self, updates: Leaves, step: Step) -> Leaves:
         objective = objective_of(step, "scale_by_newton")
         x = objective.space.point
-        hessian = v.dense(hessian_product_or_estimate(objective.loss, x), x)
+        hessian = v.dense(objective.hessian(x), x)
         damped = hessian + self.damping * jnp.eye(len(hessian), dtype=hessian.dtype)
         solution = jnp.linalg.solve(damped, v.ravel(objective.space.split(updates)))
         return objective.space.join(v.unravel(solution, x))
@@ -68,7 +67,7 @@ class Newton(TrustRegion):
         return super().init(layout)
 
     def curvature(self, step: Step, objective: Objective, start: Point) -> Curvature:
-        return dense_hessian(start, hessian_product_or_estimate(objective.loss, start.x))
+        return dense_hessian(start, objective.hessian(start.x))
 
 
 @recipe
@@ -110,7 +109,7 @@ class NewtonCG(HessianFree):
             return lambda u: space.vector(fn(space.tree(u)), what)
 
         if self.operator is None:
-            product = hessian_product_or_estimate(objective.loss, start.x)
+            product = objective.hessian(start.x)
         else:
             at_start = self.operator(space.params(start.x), *objective.args)
             product = on_vectors(at_start, "the curvature's product")

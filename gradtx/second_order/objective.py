@@ -15,9 +15,9 @@ from gradtx.core.rounding import round_to
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Tree
 from gradtx.core.transformation import recipe, rule_of
-from gradtx.curvature.operator import Loss, equations, scalar_loss
+from gradtx.curvature.operator import Loss, equations, hessian_product_or_estimate, scalar_loss
 from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import Space, Vector
+from gradtx.linalg.vectors import Product, Space, Vector
 
 
 class Point(NamedTuple):
@@ -52,6 +52,9 @@ class Objective:
 
     def at(self, x: Vector) -> Point:
         return Point(x, *self._value_and_grad(x))
+
+    def hessian(self, x: Vector) -> Product:
+        return hessian_product_or_estimate(self.loss, x, self.project)
 
     def resolution(self, value: jax.Array) -> jax.Array:
         """The smallest change that the loss can show, were it computed without error."""

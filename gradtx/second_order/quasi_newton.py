@@ -1,13 +1,14 @@
 """BFGS and L-BFGS: inverse Hessians learned from how the gradient changes."""
 
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.core.algebra import Stage, chain
-from gradtx.core.leaves import Layout, Leaves, fresh_stack
+from gradtx.core.leaves import Layout, Leaves, cast, fresh_stack, is_narrow
 from gradtx.core.numerics import binade
+from gradtx.core.rounding import round_to
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Count
 from gradtx.core.transformation import Transformation, recipe
@@ -71,22 +72,38 @@ def _review(
 
 
 class QuasiNewton(Rule):
+    name: ClassVar[str]
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        step.params("a quasi-Newton method")
+        space, key = Space(step.layout), step.claim(self.name)
+        if not space.point:
+            return updates
+        direction, step.state[key] = self.learn(step.state[key], space.point, space.split(updates))
+        return space.join(direction)
+
+    def learn(self, old: dict, x: Vector, gradient: Vector) -> tuple[Vector, dict]:
+        """The gradient times the estimate, once that has seen this point, and the new memory."""
+        raise NotImplementedError
+
     @property
     def needs_fixed_loss(self) -> bool:
         return True
 
 
 class LimitedMemory(QuasiNewton):
+    name = "lbfgs"
     size: int
+    dtype: Any = None
 
     def init(self, layout: Layout) -> Buffers:
         x = Space(layout).point
         square = lambda: jnp.zeros((self.size, self.size), v.dtype_of(x))
         yield (
-            "lbfgs",
+            self.name,
             _fresh_memory(layout)
             | {
-                "pairs": [fresh_stack(leaf, 2 * self.size) for leaf in x],  # s, y, s, y, ...
+                "pairs": [fresh_stack(leaf, 2 * self.size, self.dtype) for leaf in x],  # s, y, ...
                 "slot": jnp.zeros((), jnp.int32),
                 "inverse_sy": square(),
                 "yy": square(),
@@ -95,18 +112,15 @@ class LimitedMemory(QuasiNewton):
             },
         )
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        step.params("L-BFGS")
-        space, key = Space(step.layout), step.claim("lbfgs")
-        old, x, gradient = step.state[key], space.point, space.split(updates)
-        if not x:
-            return updates
+    def learn(self, old: dict, x: Vector, gradient: Vector) -> tuple[Vector, dict]:
         size = len(old["sy"])
         slot, pair = old["slot"] % size, _Secant.since(old, x, gradient)
+        if narrow := any(map(is_narrow, old["pairs"])):
+            rounded = lambda vector: [round_to(leaf, jnp.bfloat16) for leaf in vector]
+            pair = pair._replace(s=rounded(pair.s), y=rounded(pair.y))
         new = [jnp.stack(leaves) for leaves in zip(pair.s, pair.y, strict=True)]
-        pairs = v.each(
-            lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, 2 * slot, 0), old["pairs"], new
-        )
+        insert = lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, cast(b, a.dtype), 2 * slot, 0)
+        pairs = v.each(insert, old["pairs"], new)
 
         # The history is read twice in all: here and in the last line. Its products with the new
         # `y` are the change in its products with the gradient.
@@ -114,6 +128,8 @@ class LimitedMemory(QuasiNewton):
         sy, yy = v.project(new, pair.y)
         memory, usable, forget = _review(old, x, gradient, pair, sy, yy)
         with_y = (projections - old["projections"]) * binade(jnp.maximum(pair.unit, old["unit"]))[1]
+        if narrow:  # The estimate is positive definite only for the pairs as they are stored.
+            with_y = v.project(pairs, pair.y).reshape(size, 2)
 
         # Byrd, Nocedal and Schnabel's compact form. It needs the inverse of the matrix of s_i · y_j
         # with i no later than j, which gains a column for the new pair and loses the oldest row.
@@ -134,7 +150,7 @@ class LimitedMemory(QuasiNewton):
         weights = memory["boost"] * jnp.stack([b, -gamma * a], axis=1).ravel()
         gamma = memory["boost"] * gamma
 
-        step.state[key] = memory | {
+        return v.add_scaled(v.scaled(gamma, gradient), 1, v.expand(weights, pairs)), memory | {
             "pairs": pairs,
             "slot": (slot + usable) % size,
             "inverse_sy": inverse,
@@ -142,7 +158,6 @@ class LimitedMemory(QuasiNewton):
             "sy": diagonal,
             "projections": projections,
         }
-        return space.join(v.add_scaled(v.expand(weights, pairs), gamma, gradient))
 
 
 @recipe
@@ -158,13 +173,14 @@ def scale_by_lbfgs(memory_size: Count = 10) -> Rule:
 
 
 class Dense(QuasiNewton):
+    name = "bfgs"
     self_scaled: bool
 
     def init(self, layout: Layout) -> Buffers:
         v.check_dense(layout.real_size, BFGS_LIMIT, "BFGS", "gradtx.lbfgs()")
         n, dtype = layout.real_size, v.dtype_of(Space(layout).point)
         yield (
-            "bfgs",
+            self.name,
             _fresh_memory(layout)
             | {
                 "inverse_hessian": jnp.zeros((max(n, 1),) * 2, dtype),
@@ -172,12 +188,7 @@ class Dense(QuasiNewton):
             },
         )
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        step.params("BFGS")
-        space, key = Space(step.layout), step.claim("bfgs")
-        old, x, gradient = step.state[key], space.point, space.split(updates)
-        if not x:
-            return updates
+    def learn(self, old: dict, x: Vector, gradient: Vector) -> tuple[Vector, dict]:
         pair = _Secant.since(old, x, gradient)
         s, y, g = v.ravel(pair.s), v.ravel(pair.y), v.ravel(gradient)
         sy = v.dot([s], [y])
@@ -199,8 +210,8 @@ class Dense(QuasiNewton):
 
         direction = matmul(h, g)
         decrement = jnp.where(learned | usable, v.dot([g], [direction]), 0)
-        step.state[key] = memory | {"inverse_hessian": h, "decrement": decrement}
-        return space.join(v.unravel(memory["boost"] * direction, x))
+        memory |= {"inverse_hessian": h, "decrement": decrement}
+        return v.unravel(memory["boost"] * direction, x), memory
 
 
 @recipe

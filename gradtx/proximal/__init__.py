@@ -1,0 +1,1 @@
+"""Penalties and constraints that are not smooth."""
