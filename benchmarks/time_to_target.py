@@ -25,6 +25,7 @@ RUNS, SEEDS, LADDER = 14, range(3), 1.25
 BASELINE = "optax.adamw"
 OPTIMIZERS = {BASELINE: optax.adamw, "optax.muon": optax_muon, "gradtx.soap": gradtx.soap}
 START = {"rate": 0.01, "b1": 0.9, "b2": 0.95, "weight_decay": 1e-4}
+SOAP_DEFAULTS = START | {"b1": 0.8}
 GRID = {
     "rate": [START["rate"] * 2.0**k for k in range(-6, 7)],
     "b1": [0.0, 0.5, 0.8, 0.9, 0.95, 0.98],
@@ -52,9 +53,9 @@ def neighbours(settings, name):
     return [settings | {name: GRID[name][i]} for i in (at + 1, at - 1) if 0 <= i < len(GRID[name])]
 
 
-def tune(loss_of):
+def tune(loss_of, start):
     """The settings of every run, best first."""
-    tried = [START]
+    tried = [start]
     for name in *GRID, "rate":
         while len(tried) < RUNS:
             best = min(tried, key=lambda settings: loss_of(**settings))
@@ -84,14 +85,15 @@ def search(title, names, folder):
     for name in names:
         loss = recorded(task, OPTIMIZERS[name], folder / f"{title}-{name}.json")
         length = task.steps if name == BASELINE else round(0.4 * task.steps)
-        tried = tune(functools.partial(loss, length, 0))
+        start = SOAP_DEFAULTS if name == "gradtx.soap" else START
+        tried = tune(functools.partial(loss, length, 0), start)
         if name == BASELINE:
             target = np.mean([loss(length, seed, **tried[0]) for seed in SEEDS])
             found[name] = name, tried[0], [length] * len(SEEDS)
             continue
         contestants = {name: tried[0]}
         if name == "gradtx.soap" and title == "transformer":
-            three = [START, *neighbours(START, "rate")]
+            three = [start, *neighbours(start, "rate")]
             contestants["soap, rate alone"] = min(three, key=lambda s: loss(length, 0, **s))
         for label, settings in contestants.items():
             steps = [length]

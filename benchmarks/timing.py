@@ -1,9 +1,12 @@
 """Timing for a noisy machine: contestants take turns, and each figure is a median."""
 
+import ctypes
 import os
 import platform
+import re
 import statistics
 import time
+from pathlib import Path
 
 import jax
 
@@ -38,6 +41,18 @@ def race_cold(contestants, rounds=3):
             jax.clear_caches()
             times[name].append(seconds(fn))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_memory(fn):
+    """The most bytes that a call adds to this process. It needs Linux and glibc."""
+    kilobytes = lambda key: int(
+        re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]
+    )
+    ctypes.CDLL(None).malloc_trim(0)  # Or freed memory would be reused unseen.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = kilobytes("VmRSS")
+    jax.block_until_ready(fn())
+    return 1024 * (kilobytes("VmHWM") - before)
 
 
 def duration(value):

@@ -64,10 +64,9 @@ def main():
     grid = np.geomspace(0.01, 3, 12)
     best = gradtx.sweep(error, jnp.zeros(20), train, shared_ridge, grid, steps=500, **options).best
     penalties, weights = descend(ridge, jnp.full(20, -1.0), train, validation)
-    print(f"Ridge. The sweep chose {best}. By gradient, the median penalty is")
-    print(
-        f"{np.median(penalties[:10]):.2f} on measurements, {np.median(penalties[10:]):.2f} on noise."
-    )
+    real, noise = np.median(penalties.reshape(2, 10), axis=1)
+    print(f"Ridge. The sweep chose {best}.")
+    print(f"By gradient, the median penalty is {real:.2f} on measurements, {noise:.2f} on noise.")
     show("one penalty, by sweep", best.params[0, -1])
     show("twenty penalties, by gradient", weights)
 

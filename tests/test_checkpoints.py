@@ -18,9 +18,10 @@ from sklearn.datasets import load_digits
 
 import gradtx as gx
 from tests.saved_runs import METHODS, begin, train
-from tests.support import updates_for
+from tests.support import descend, updates_for
 
 ROOT = Path(__file__).parent.parent
+FADING = optax.linear_schedule(0.08, 0, 200)
 COMMAND = sys.executable, "-m", "tests.saved_runs"
 
 
@@ -103,6 +104,15 @@ def test_bfloat16_buffers_do_not_stall():
         assert end.mean() == pytest.approx(1, abs=0.005)
     state = gx.adam(1, mu_dtype=jnp.bfloat16).init(jnp.zeros(2))
     assert (state["mean"].dtype, state["rms"].dtype) == (jnp.bfloat16, jnp.float32)
+
+
+@pytest.mark.parametrize("tx", [gx.soap(FADING), gx.shampoo(FADING), gx.lbfgs()], ids=repr)
+def test_factors_and_history_work_in_bfloat16(tx):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 12)) @ np.diag(np.geomspace(0.1, 1, 12)) @ rng.normal(size=(12, 12))
+    loss, start = lambda w: ((x @ w) ** 2).mean(), jnp.float32(rng.normal(0, 0.3, (12, 20)))
+    assert gx.state_bytes(gx.in_bfloat16(tx), start) < 0.62 * gx.state_bytes(tx, start)
+    assert loss(descend(loss, gx.in_bfloat16(tx), start, 200)) < 1e-3 * loss(start)
 
 
 def test_bfloat16_adam_reaches_float32s_loss_within_the_spread_of_seeds():

@@ -59,14 +59,19 @@ def device_count(x: Any) -> int:
     return math.prod(mesh.shape[name] for name in axes)
 
 
-def spread(x: jax.Array, near: Any) -> jax.Array:
-    """Shard `x` over the mesh of `near`, each mesh axis on the first axis that it divides."""
+def spread(x: jax.Array, near: Any, only: int | None = None) -> jax.Array:
+    """Shard `x` over the mesh of `near`, each mesh axis on the first axis that it divides.
+
+    `only` names the one axis of `x` to consider.
+    """
     if device_count(near) == 1:
         return x
     mesh, axes = _mesh_of(near)
     left, spec = list(x.shape), [() for _ in x.shape]
     for name in axes:
-        if fits := [i for i, n in enumerate(left) if n % mesh.shape[name] == 0]:
+        if fits := [
+            i for i, n in enumerate(left) if n % mesh.shape[name] == 0 and only in (None, i)
+        ]:
             left[fits[0]] //= mesh.shape[name]
             spec[fits[0]] += (name,)  # type: ignore[assignment]
     place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint

@@ -12,7 +12,7 @@ from gradtx.core.leaves import Layout, Leaves
 from gradtx.core.numerics import sqrt, squared
 from gradtx.core.placement import automatically
 from gradtx.core.rule import Buffers, Rule, Step
-from gradtx.core.settings import Count, Decay, Interval, Scalar
+from gradtx.core.settings import Count, Decay, Fraction, Interval, Scalar, is_zero
 from gradtx.core.transformation import recipe, rule_of
 from gradtx.linalg.vectors import matmul, nonzero
 from gradtx.matrix.factors import (
@@ -22,9 +22,10 @@ from gradtx.matrix.factors import (
     diagonal,
     if_finite,
     in_turn,
-    kept_apart,
     observe,
+    read_factors,
     transform,
+    write_factors,
 )
 from gradtx.matrix.views import Choices, Group
 
@@ -33,7 +34,8 @@ def _whitening(moments: Sides, damping: Scalar) -> Sides:
     """The inverse eigenvalues of each side, relative to their mean."""
     values = {side: diagonal(moment) for side, moment in moments.items()}
     inverses = {
-        side: 1 / (x / nonzero(x.mean(-1, keepdims=True)) + damping) for side, x in values.items()
+        side: 1 / (abs(x) / nonzero(x.mean(-1, keepdims=True)) + damping)
+        for side, x in values.items()
     }
     return {
         side: x / jnp.where(values[side].any(-1, keepdims=True), 1, x)
@@ -53,6 +55,13 @@ def _improve(moment: jax.Array, basis: jax.Array) -> jax.Array:
     return if_finite(jnp.where(jnp.isfinite(r), q * signs, jnp.nan), basis)
 
 
+def _turned(moment: jax.Array, basis: jax.Array) -> tuple[jax.Array, ...]:
+    """A better basis, the moment in it, and the turn that leads there."""
+    better = _improve(moment, basis)
+    turn = matmul(adjoint(basis), better)
+    return better, transform(moment, {"left": turn, "right": turn}), turn
+
+
 def _carry_over(buffer: jax.Array, turn: Sides, magnitude: bool) -> jax.Array:
     if not magnitude:
         return transform(buffer, turn)
@@ -65,6 +74,7 @@ class Eigenbasis(Factored):
     inner: Rule
     weight: Scalar
     damping: Scalar | None
+    flat_boost: Scalar
 
     def parts(self) -> Iterable[Rule]:
         return [self.inner]
@@ -76,7 +86,7 @@ class Eigenbasis(Factored):
     def update(self, updates: Leaves, step: Step) -> Leaves:
         key, groups, due = self.claim_factors(step, "eigenbases")
         updates, factors = automatically(
-            partial(self._rotate, groups), list(updates), step.state[key]
+            partial(self._rotate, groups), list(updates), read_factors(step, key)
         )
         before = len(step.mirrors)
         updates = self.inner.update(updates, step)
@@ -85,18 +95,26 @@ class Eigenbasis(Factored):
         def finish(updates: Leaves, factors: dict, buffers: dict, due: jax.Array) -> tuple:
             for name, group in groups.items():
                 back = jax.tree.map(adjoint, factors[name]["bases"])
-                group.scatter(transform(group.gather(updates), back), updates)
+                blocks = self._boosted(group.gather(updates), factors[name]["moments"])
+                group.scatter(transform(blocks, back), updates)
             refresh = partial(_refresh, groups, magnitudes)
             factors, buffers = jax.lax.cond(due, refresh, lambda *same: same, factors, buffers)
-            return updates, kept_apart(factors), buffers, due
+            return updates, factors, buffers, due
 
         buffers = {k: step.read(k) for k in magnitudes}
-        updates, step.state[key], buffers, _ = automatically(
-            finish, list(updates), factors, buffers, due
-        )
+        updates, factors, buffers, _ = automatically(finish, list(updates), factors, buffers, due)
+        write_factors(step, key, factors)
         for k, leaves in buffers.items():
             step.write(k, leaves)
         return updates
+
+    def _boosted(self, blocks: jax.Array, moments: Sides) -> jax.Array:
+        """Longer steps where the factors are below their mean, and shorter where above."""
+        inverses = {} if self.damping is None else _whitening(moments, self.damping)
+        for side, inverse in inverses.items():
+            boost = (inverse**self.flat_boost).astype(inverse.dtype)
+            blocks *= boost[:, :, None] if side == "left" else boost[:, None, :]
+        return blocks
 
     def _rotate(self, groups: dict[str, Group], updates: Leaves, factors: dict) -> tuple:
         observed = {}
@@ -117,11 +135,8 @@ def _refresh(groups: dict[str, Group], magnitudes: dict, factors: dict, buffers:
     """Improve the bases, and move all that is stored in them along."""
     factors, buffers = dict(factors), {k: list(leaves) for k, leaves in buffers.items()}
     parts = ({k: x[part] for k, x in factors.items()} for part in ("moments", "bases"))
-    for name, bases in in_turn(_improve, *parts).items():
-        turn = jax.tree.map(lambda a, b: matmul(adjoint(a), b), factors[name]["bases"], bases)
-        moments = jax.tree.map(
-            lambda x, t: transform(x, {"left": t, "right": t}), factors[name]["moments"], turn
-        )
+    for name, sides in in_turn(_turned, *parts).items():
+        bases, moments, turn = ({k: x[i] for k, x in sides.items()} for i in range(3))
         factors[name] = factors[name] | {"bases": bases, "moments": moments}
         for k, leaves in buffers.items():
             groups[name].scatter(
@@ -137,6 +152,7 @@ def in_eigenbasis(
     *,
     every: Count = 40,
     damping: Annotated[Scalar | None, Interval(0, brackets="()", optional=True)] = 0.1,
+    flat_boost: Fraction = 0.0,
     matrices: Choices = True,
 ) -> Rule:
     """Rotate each matrix into the eigenbasis of its factors, apply `inner`, and rotate back.
@@ -150,9 +166,13 @@ def in_eigenbasis(
         every: the most steps between two QR updates of the basis. Early ones come sooner.
         damping: each factor averages the gradient whitened by the other, as in KL-Shampoo, with
             this added to the eigenvalues over their mean. `None` gives Shampoo's plain factors.
+        flat_boost: weigh each direction of the output by this power of the inverse of that
+            sum, which moves the step toward Newton's.
         matrices: as in `on_matrices`.
 
     >>> signum = gradtx.chain(gradtx.scale_by_ema(), gradtx.scale_by_sign())
     >>> rotated_signum = gradtx.in_eigenbasis(signum)
     """
-    return Eigenbasis(every, matrices, rule_of(inner), 1 - decay, damping)
+    if damping is None and not is_zero(flat_boost):
+        raise ValueError("flat_boost needs a damping in (0, inf), not None")
+    return Eigenbasis(every, matrices, None, rule_of(inner), 1 - decay, damping, flat_boost)

@@ -1,12 +1,14 @@
 """Kronecker factors: moving averages of `G Gᵀ` and `Gᵀ G`, decomposed now and then."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from gradtx.core.leaves import Layout, real
+from gradtx.core.leaves import Layout, real, storage, widen
 from gradtx.core.numerics import squared
 from gradtx.core.placement import device_count, spread
 from gradtx.core.rule import Buffers, Rule, Step
@@ -28,8 +30,9 @@ def transform(x: jax.Array, by: Sides) -> jax.Array:
 
 
 def diagonal(x: jax.Array) -> jax.Array:
-    # A masked sum, because a gather does not fuse.
-    return jnp.where(jnp.eye(x.shape[-1], dtype=bool), x.real, 0).sum(axis=-1)
+    # A strided slice, because a gather does not fuse.
+    count, n, _ = x.shape
+    return jax.lax.slice(x.real.reshape(count, n * n), (0, 0), (count, n * n), (1, n + 1))
 
 
 def if_finite(new: jax.Array, old: jax.Array) -> jax.Array:
@@ -38,35 +41,35 @@ def if_finite(new: jax.Array, old: jax.Array) -> jax.Array:
 
 
 def in_turn(decompose: Callable, matrices: dict, *others: dict) -> dict:
-    """Map over trees of batched matrices, each call waiting for the one before.
+    """Map over trees of batched matrices, with one call for each size, and one call at a time.
 
     On CPU, jaxlib's batched decompositions block a thread each while they wait for their own
     workers. As many at once as there are cores never return. Only a real data dependence keeps the
     runtime from overlapping them.
     """
+    leaves, treedef = jax.tree.flatten(matrices)
+    inputs, results, sizes = (
+        [leaves, *map(jax.tree.leaves, others)],
+        {},
+        collections.defaultdict(list),
+    )
+    for index, x in enumerate(leaves):
+        sizes[x.shape[1], x.dtype].append(index)
     zero: Scalar = 0.0
-
-    def call(x: jax.Array, *rest: jax.Array) -> jax.Array:
-        nonlocal zero
-        # Pad the batch, so that each device decomposes its own share of it.
-        rows = jnp.arange(len(x) + -len(x) % device_count(x)) % len(x)
-        share = lambda a: spread(a[rows] if len(rows) > len(x) else a, x) if jnp.ndim(a) else a
-        result = decompose(*map(share, (x + jnp.asarray(zero, real(x.dtype)), *rest)))[: len(x)]
-        zero = jnp.fmin(abs(result[0, 0, 0]), 0)
-        return result
-
-    return jax.tree.map(call, matrices, *others)
+    for members in sizes.values():
+        x, *rest = (jnp.concatenate([tree[i] for i in members]) for tree in inputs)
+        outputs = _on_shares(decompose, x + jnp.asarray(zero, real(x.dtype)), *rest)
+        zero = jnp.fmin(abs(outputs[0][0, 0, 0]), 0)
+        ends = np.cumsum([len(leaves[i]) for i in members])
+        for index, end in zip(members, ends, strict=True):
+            results[index] = tuple(output[end - len(leaves[index]) : end] for output in outputs)
+    return jax.tree.unflatten(treedef, [results[i] for i in range(len(leaves))])
 
 
-def kept_apart(factors: dict) -> dict:
-    """Factors split over the devices, as they were from the start."""
-    return {
-        name: {
-            part: x if part == "unit" else jax.tree.map(lambda a: spread(a, a), x)
-            for part, x in parts.items()
-        }
-        for name, parts in factors.items()
-    }
+def _on_shares(fn: Callable, x: jax.Array, *rest: jax.Array) -> tuple:
+    """Pads the batch, so that each device works on its own share of it."""
+    rows = jnp.arange(len(x) + -len(x) % device_count(x)) % len(x)
+    return fn(*(spread(a[rows] if len(rows) > len(x) else a, x) for a in (x, *rest)))
 
 
 def observe(factors: dict, x: jax.Array, weight: Scalar, weights: Sides | None = None) -> dict:
@@ -93,11 +96,13 @@ class Factored(Rule):
 
     every: int
     choices: Choices
+    dtype: Any
 
     def fresh_factors(self, layout: Layout, derived: str) -> Any:
         def for_group(group: Group) -> dict:
             count, leaf = group.shape[0], layout.trainable[group.members[0][0]]
-            eye = lambda n: spread(jnp.tile(jnp.eye(n, dtype=group.dtype), (count, 1, 1)), leaf)
+            dtype = storage(group.dtype, self.dtype)
+            eye = lambda n: spread(jnp.tile(jnp.eye(n, dtype=dtype), (count, 1, 1)), leaf)
             return {
                 "unit": jnp.zeros((count, 1, 1), real(group.dtype)),
                 "moments": {side: 0 * eye(n) for side, n in group.sides.items()},
@@ -127,3 +132,17 @@ class Factored(Rule):
         interval = jnp.minimum(1 + step.count // 8, self.every).astype(jnp.int32)
         step.state[clock] = jnp.where(due, interval, step.state[clock]) - 1
         return key, groups, due
+
+
+def read_factors(step: Step, key: str) -> dict:
+    return jax.tree.map(widen, step.state[key])
+
+
+def write_factors(step: Step, key: str, factors: dict) -> None:
+    """Store them as they were from the start: in their own dtype, and split over the devices."""
+
+    def store(path: tuple, new: jax.Array, old: jax.Array) -> jax.Array:
+        name = jax.tree_util.keystr(path)
+        return new if "unit" in name else spread(step.stored(new, old.dtype, name), new)
+
+    step.state[key] = jax.tree.map_with_path(store, factors, step.state[key])

@@ -15,7 +15,7 @@ from gradtx.matrix.views import Choices, on_matrices
 @recipe
 def soap(
     learning_rate: Rate,
-    b1: Decay = 0.9,
+    b1: Decay = 0.8,
     b2: Decay = 0.95,
     eps: NonNegative = 1e-8,
     *,
@@ -24,14 +24,15 @@ def soap(
     every: Count = 40,
     matrices: Choices = True,
 ) -> Transformation:
-    """SOAP: AdamW in the eigenbasis of each matrix's KL-Shampoo factors.
+    """SOAP: NAdamW in the eigenbasis of each matrix's KL-Shampoo factors, with a flat boost.
 
     `every` and `matrices` are as in `in_eigenbasis`. `gradtx.describe` shows the state's size.
 
     >>> tx = gradtx.soap(optax.cosine_decay_schedule(3e-3, 1000), weight_decay=0.1)
     """
+    adam = scale_by_adam(b1, b2, eps, nesterov=True)
     return chain(
-        in_eigenbasis(scale_by_adam(b1, b2, eps), b2, every=every, matrices=matrices),
+        in_eigenbasis(adam, b2, every=every, flat_boost=0.25, matrices=matrices),
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
     )

@@ -17,8 +17,6 @@ _A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
 def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
-    if x.shape[1] > x.shape[2]:
-        return adjoint(_newton_schulz(adjoint(x), steps))
     x = x / nonzero(abs(x).max(axis=(1, 2), keepdims=True))
     x = x / nonzero(sqrt(squared(x).sum(axis=(1, 2), keepdims=True)))
 

@@ -17,9 +17,10 @@ from gradtx.matrix.factors import (
     adjoint,
     if_finite,
     in_turn,
-    kept_apart,
     observe,
+    read_factors,
     transform,
+    write_factors,
 )
 from gradtx.matrix.views import Choices
 
@@ -37,19 +38,28 @@ class InverseRoots(Factored):
         yield from super().init(layout)
 
     def _refresh(self, factors: dict) -> dict:
-        def root(moment: jax.Array, old: jax.Array, unit: jax.Array, power: float) -> jax.Array:
+        # Eigenvalues below the rounding of the stored averages are noise.
+        eps = self.eps if self.dtype is None else jnp.maximum(self.eps, 2.0**-8)
+
+        def root(moment: jax.Array, old: jax.Array, unit: jax.Array, power: jax.Array) -> tuple:
             values, vectors = jnp.linalg.eigh(moment)
             top = nonzero(values[:, -1:])
-            scales = (jnp.maximum(values / top, 0) + self.eps) ** power * top**power
-            scales *= nonzero(unit[:, 0]) ** (2 * power)
+            scales = (jnp.maximum(values / top, 0) + eps) ** power * top**power
+            scales *= nonzero(unit) ** (2 * power)
             new = matmul(vectors * scales[:, None, :], adjoint(vectors))
-            return if_finite(new.astype(old.dtype), old)
+            return (if_finite(new.astype(old.dtype), old),)
 
         moments, old = ({k: x[part] for k, x in factors.items()} for part in ("moments", "roots"))
-        units = {k: dict.fromkeys(sides, factors[k]["unit"]) for k, sides in old.items()}
-        powers = {k: dict.fromkeys(sides, -0.5 / len(sides)) for k, sides in old.items()}
-        roots = in_turn(root, moments, old, units, powers)
-        return {name: x | {"roots": roots[name]} for name, x in factors.items()}
+        units = {k: dict.fromkeys(sides, factors[k]["unit"][:, 0]) for k, sides in old.items()}
+        powers = {
+            k: {side: jnp.full_like(unit, -0.5 / len(sides)) for side, unit in sides.items()}
+            for k, sides in units.items()
+        }
+        found = in_turn(root, moments, old, units, powers)
+        return {
+            name: x | {"roots": {side: new for side, (new,) in found[name].items()}}
+            for name, x in factors.items()
+        }
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
         key, groups, due = self.claim_factors(step, "inverse_roots")
@@ -63,10 +73,11 @@ class InverseRoots(Factored):
                 group.scatter(
                     transform(group.gather(numerators), factors[name]["roots"]), numerators
                 )
-            return numerators, gradients, kept_apart(factors), due
+            return numerators, gradients, factors, due
 
         inputs = list(self.numerator.update(updates, step)), jax.lax.stop_gradient(updates)
-        updates, _, step.state[key], _ = automatically(precondition, *inputs, step.state[key], due)
+        updates, _, factors, _ = automatically(precondition, *inputs, read_factors(step, key), due)
+        write_factors(step, key, factors)
         return updates
 
 
@@ -87,4 +98,4 @@ def scale_by_inverse_roots(
     >>> tx = gradtx.graft(gradtx.scale_by_rms(), gradtx.scale_by_inverse_roots())
     """
     numerator_rule = rule_of(identity() if numerator is None else numerator)
-    return InverseRoots(every, matrices, numerator_rule, 1 - decay, eps)
+    return InverseRoots(every, matrices, None, numerator_rule, 1 - decay, eps)

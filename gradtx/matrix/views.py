@@ -12,7 +12,7 @@ import numpy as np
 
 from gradtx.core.algebra import Stage
 from gradtx.core.leaves import Layout, Leaves, wide
-from gradtx.core.placement import spread
+from gradtx.core.placement import device_count, spread
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Tree
 from gradtx.core.transformation import recipe, rule_of
@@ -95,13 +95,48 @@ class View(NamedTuple):
         count, m, n = self.whole
         return View(count, Side(1, m, True), Side(1, n, True))
 
-    def cut(self, x: jax.Array) -> jax.Array:
-        grid = x.reshape(self.count, *self.rows[:2], *self.columns[:2])
-        return grid.swapaxes(2, 3).reshape(self.blocks)
+    @property
+    def is_tall(self) -> bool:
+        return self.rows[1:] > self.columns[1:]
+
+    @property
+    def lying(self) -> "View":
+        """With the shorter side as rows, so that a matrix and its transpose share a batch."""
+        return View(self.count, self.columns, self.rows) if self.is_tall else self
+
+    def route(self, near: jax.Array) -> int | None:
+        """The axis on which blocks are sharded while they are cut and joined.
+
+        Going by way of it takes a few all-to-alls, where the direct way gathers the whole leaf.
+        """
+        count, blocks = device_count(near), self.lying.blocks
+        return next((axis for axis in (1, 2) if count > 1 and blocks[axis] % count == 0), None)
+
+    def _stations(self, near: jax.Array) -> list[Callable]:
+        """Each takes the lying matrix, in any shape, and shards it for the next."""
+        axis, (count, rows, columns) = self.route(near), self.lying
+        if axis is None or self.blocks == self.whole:
+            return []
+        grid = count, *rows[:2], *columns[:2]
+        return [
+            lambda x: spread(x.reshape(self.lying.whole), near, 3 - axis),
+            lambda x: spread(x.reshape(grid), near, 2 * axis),
+        ]
+
+    def cut(self, leaf: jax.Array) -> jax.Array:
+        x, (count, rows, columns) = leaf.reshape(self.whole), self.lying
+        x = x.mT if self.is_tall else x
+        for station in self._stations(leaf):
+            x = station(x)
+        return x.reshape(count, *rows[:2], *columns[:2]).swapaxes(2, 3).reshape(self.lying.blocks)
 
     def join(self, blocks: jax.Array, like: jax.Array) -> jax.Array:
-        grid = blocks.reshape(self.count, self.rows.blocks, self.columns.blocks, *blocks.shape[1:])
-        return grid.swapaxes(2, 3).reshape(like.shape)
+        count, rows, columns = self.lying
+        x = blocks.reshape(count, rows.blocks, columns.blocks, *blocks.shape[1:]).swapaxes(2, 3)
+        for station in reversed(self._stations(like)):
+            x = station(x)
+        x = x.reshape(self.lying.whole)
+        return (x.mT if self.is_tall else x).reshape(like.shape)
 
     def __str__(self) -> str:
         count, m, n = self.whole
@@ -146,23 +181,28 @@ class Group(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return sum(view.blocks[0] for _, view in self.members), *self.members[0][1].blocks[1:]
+        return sum(view.blocks[0] for _, view in self.members), *self.members[0][1].lying.blocks[1:]
 
     @property
     def sides(self) -> dict[str, int]:
         """The size of each factor."""
-        view = self.members[0][1]
+        view = self.members[0][1].lying
         return {
             k: side.size
             for k, side in [("left", view.rows), ("right", view.columns)]
             if side.factored
         }
 
+    def _on_route(self, blocks: jax.Array) -> jax.Array:
+        axis = self.members[0][1].route(blocks)
+        return blocks if axis is None else spread(blocks, blocks, axis)
+
     def gather(self, leaves: Leaves) -> jax.Array:
         blocks = jnp.concatenate([view.cut(leaves[at]) for at, view in self.members])
-        return spread(blocks, blocks)
+        return spread(self._on_route(blocks), blocks)
 
     def scatter(self, blocks: jax.Array, leaves: Leaves) -> None:
+        blocks = self._on_route(spread(blocks, blocks))
         ends = np.cumsum([view.blocks[0] for _, view in self.members[:-1]], dtype=int)
         for (at, view), part in zip(self.members, jnp.split(blocks, ends), strict=True):
             leaves[at] = view.join(part, leaves[at]).astype(leaves[at].dtype)
@@ -174,7 +214,9 @@ def groups_of(layout: Layout, choices: Choices, whole: bool = False) -> dict[str
     for at, view in enumerate(views_of(layout, choices)):
         view = view.uncut() if view and whole else view
         if view and (view.rows.factored or view.columns.factored):
-            sizes = "x".join(f"{side.size}{'' if side.factored else 'u'}" for side in view[1:])
+            sizes = "x".join(
+                f"{side.size}{'' if side.factored else 'u'}" for side in view.lying[1:]
+            )
             members[sizes, wide(jnp.result_type(layout.trainable[at]))].append((at, view))
     return {f"{sizes}_{dtype}": Group(found, dtype) for (sizes, dtype), found in members.items()}
 

@@ -29,7 +29,7 @@ def adam_step(mean, square, t, b1, b2):
     return mean / (1 - b1 ** (t + 1)) / (np.sqrt(square / (1 - b2 ** (t + 1))) + 1e-8)
 
 
-@pytest.mark.parametrize("damping", [None, 0.01])
+@pytest.mark.parametrize("damping", [None, 0.1], ids=["the paper's", "the default"])
 def test_soap_is_adam_in_the_eigenbasis(damping, x64):
     """With factors and momentum in the original basis, and variances moved at each refresh."""
     b1, b2, sizes = 0.9, 0.95, (4, 5)
@@ -47,7 +47,13 @@ def test_soap_is_adam_in_the_eigenbasis(damping, x64):
         factors = [b2 * f + (1 - b2) * new for f, new in zip(factors, news, strict=True)]
         (left, right), mean = bases, b1 * mean + (1 - b1) * g
         square = b2 * square + (1 - b2) * (left.T @ g @ right) ** 2
-        expected.append(left @ adam_step(left.T @ mean @ right, square, t, b1, b2) @ right.T)
+        numerator, boosts = mean, [np.ones(n) for n in sizes]
+        if damping:
+            numerator = b1 * mean * (1 - b1 ** (t + 1)) / (1 - b1 ** (t + 2)) + (1 - b1) * g
+            values = [np.diag(q.T @ f @ q) for q, f in zip(bases, factors, strict=True)]
+            boosts = [(x / x.mean() + damping) ** -0.25 for x in values]
+        rotated = adam_step(left.T @ numerator @ right, square, t, b1, b2)
+        expected.append(-left @ (np.outer(*boosts) * rotated) @ right.T)
         if t and t in refreshes(31, 3):
             orders = [
                 np.argsort(-np.diag(q.T @ f @ q)) for q, f in zip(bases, factors, strict=True)
@@ -56,7 +62,8 @@ def test_soap_is_adam_in_the_eigenbasis(damping, x64):
                 np.linalg.qr(f @ q[:, o])[0] for f, q, o in zip(factors, bases, orders, strict=True)
             ]
             square = (bases[0].T @ left) ** 2 @ square @ (right.T @ bases[1]) ** 2
-    tx = gx.in_eigenbasis(gx.scale_by_adam(b1, b2), b2, every=3, damping=damping)
+    papers = gx.in_eigenbasis(gx.scale_by_adam(b1, b2), b2, every=3, damping=None)
+    tx = gx.soap(1, b1, b2, every=3) if damping else gx.chain(papers, gx.scale(-1))
     assert_allclose(updates_for(tx, gradients, ZERO), expected, atol=1e-9)
 
 
