@@ -7,6 +7,9 @@ record of the process, so it covers the CPU only.
 
 import argparse
 import re
+import statistics
+import subprocess
+import sys
 
 import jax
 from interfaces import ANALYSES, OPTIMIZERS, SIZES, call_through, step_through
@@ -26,6 +29,13 @@ def cell(builders):
     )
 
 
+def import_share():
+    """How much importing gradtx adds to importing Optax, in new processes."""
+    script = "from time import perf_counter as t; a = t(); import optax; b = t(); import gradtx; "
+    command = sys.executable, "-c", script + "print((t() - b) / (b - a))"
+    return statistics.median(float(subprocess.check_output(command)) for _ in range(5))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
@@ -33,6 +43,7 @@ def main():
     parser.add_argument("--interfaces", default=".*", help="likewise")
     options = parser.parse_args()
     print_machine()
+    print(f"import gradtx adds {import_share():.0%} to import optax")
     for size in options.sizes:
         for subjects, through in (OPTIMIZERS, step_through), (ANALYSES, call_through):
             interfaces = [name for name in through if re.fullmatch(options.interfaces, name)]

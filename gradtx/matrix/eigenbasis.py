@@ -23,6 +23,7 @@ from gradtx.matrix.factors import (
     if_finite,
     in_turn,
     observe,
+    peaks,
     read_factors,
     transform,
     write_factors,
@@ -48,7 +49,7 @@ def _improve(moment: jax.Array, basis: jax.Array) -> jax.Array:
     values = diagonal(moment)
     # The ridge leaves directions that no gradient has touched where they are.
     ridge = 8 * jnp.finfo(values.dtype).eps * jnp.eye(values.shape[-1], dtype=values.dtype)
-    image = matmul(basis, moment / nonzero(values.max(-1))[:, None, None] + ridge)
+    image = matmul(basis, moment / nonzero(peaks(values[:, None])) + ridge)
     order = jnp.argsort(-values, axis=-1)[:, None, :]
     q, r = jnp.linalg.qr(jnp.take_along_axis(image, order, axis=-1))
     signs = jnp.where(diagonal(r) < 0, -1, 1)[:, None, :]
@@ -66,7 +67,7 @@ def _carry_over(buffer: jax.Array, turn: Sides, magnitude: bool) -> jax.Array:
     if not magnitude:
         return transform(buffer, turn)
     # Squares mix as the variances of independent entries do.
-    unit = nonzero(abs(buffer).max(axis=(1, 2), keepdims=True))
+    unit = nonzero(peaks(buffer))
     return unit * sqrt(transform(squared(buffer / unit), jax.tree.map(squared, turn)))
 
 
@@ -124,9 +125,7 @@ class Eigenbasis(Factored):
             weights = (
                 None if self.damping is None else _whitening(factors[name]["moments"], self.damping)
             )
-            observed[name] = observe(
-                factors[name], jax.lax.stop_gradient(rotated), self.weight, weights
-            )
+            observed[name] = observe(factors[name], rotated, self.weight, weights)
             group.scatter(rotated, updates)
         return updates, observed
 

@@ -35,6 +35,11 @@ def diagonal(x: jax.Array) -> jax.Array:
     return jax.lax.slice(x.real.reshape(count, n * n), (0, 0), (count, n * n), (1, n + 1))
 
 
+def peaks(x: jax.Array) -> jax.Array:
+    """Each matrix's largest magnitude, as a unit that cancels out and so needs no derivative."""
+    return abs(jax.lax.stop_gradient(x)).max(axis=(1, 2), keepdims=True)
+
+
 def if_finite(new: jax.Array, old: jax.Array) -> jax.Array:
     """Each matrix of `new`, or of `old` where a decomposition failed."""
     return jnp.where(jnp.isfinite(new).all(axis=(-2, -1), keepdims=True), new, old)
@@ -78,9 +83,7 @@ def observe(factors: dict, x: jax.Array, weight: Scalar, weights: Sides | None =
     The averages are kept in units of a fading peak, squared, so that they stay in range.
     """
     old = factors["unit"]
-    unit = jnp.maximum(old * jnp.sqrt(1 - weight), abs(x).max(axis=(1, 2), keepdims=True)).astype(
-        old.dtype
-    )
+    unit = jnp.maximum(old * jnp.sqrt(1 - weight), peaks(x)).astype(old.dtype)
     x, kept = x / nonzero(unit), squared(old / nonzero(unit))
     moments, weights = {}, weights or {}
     for side, other, y in ("left", "right", x), ("right", "left", adjoint(x)):

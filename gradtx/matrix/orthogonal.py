@@ -9,7 +9,7 @@ from gradtx.core.rule import Rule, Step
 from gradtx.core.settings import Count, NonNegative, Scalar
 from gradtx.core.transformation import recipe
 from gradtx.linalg.vectors import nonzero
-from gradtx.matrix.factors import adjoint
+from gradtx.matrix.factors import adjoint, peaks
 from gradtx.matrix.views import Choices, groups_of
 
 # Jordan's quintic. It lifts small singular values quickly, and leaves all within 0.3 of 1.
@@ -17,7 +17,7 @@ _A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
 def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
-    x = x / nonzero(abs(x).max(axis=(1, 2), keepdims=True))
+    x = x / nonzero(peaks(x))
     x = x / nonzero(sqrt(squared(x).sum(axis=(1, 2), keepdims=True)))
 
     def iterate(_: jax.Array, x: jax.Array) -> jax.Array:

@@ -25,6 +25,34 @@ from gradtx.matrix.factors import (
 from gradtx.matrix.views import Choices
 
 
+def _damped_eigh(matrix: jax.Array, eps: Scalar) -> tuple[jax.Array, jax.Array, jax.Array]:
+    values, vectors = jnp.linalg.eigh(matrix)
+    top = nonzero(values[:, None, -1:])
+    return jnp.maximum(values[:, None, :], 0) + eps * top, vectors, top
+
+
+@jax.custom_jvp
+def _power(matrix: jax.Array, eps: Scalar, power: jax.Array) -> jax.Array:
+    """A power of each matrix, after `eps` times its largest eigenvalue is added to them all."""
+    values, vectors, _ = _damped_eigh(matrix, eps)
+    return matmul(vectors * values**power, adjoint(vectors))
+
+
+@_power.defjvp
+def _power_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """By divided differences, which stay finite at repeated eigenvalues, unlike `eigh`'s own."""
+    matrix, eps, power = primals
+    values, vectors, top = _damped_eigh(matrix, eps)
+    change = transform(tangents[0], {"left": vectors, "right": vectors})
+    shift = eps * change[:, -1:, -1:].real + tangents[1] * top
+    change += shift * jnp.eye(matrix.shape[-1], dtype=values.dtype)
+    gap = jnp.log(values.mT / values)
+    slopes = jnp.where(gap == 0, power, jnp.expm1(power * gap) / jnp.expm1(nonzero(gap)))
+    back = dict.fromkeys(("left", "right"), adjoint(vectors))
+    result = matmul(vectors * values**power, adjoint(vectors))
+    return result, transform(values ** (power - 1) * slopes * change, back)
+
+
 class InverseRoots(Factored):
     numerator: Rule
     weight: Scalar
@@ -42,15 +70,11 @@ class InverseRoots(Factored):
         eps = self.eps if self.dtype is None else jnp.maximum(self.eps, 2.0**-8)
 
         def root(moment: jax.Array, old: jax.Array, unit: jax.Array, power: jax.Array) -> tuple:
-            values, vectors = jnp.linalg.eigh(moment)
-            top = nonzero(values[:, -1:])
-            scales = (jnp.maximum(values / top, 0) + eps) ** power * top**power
-            scales *= nonzero(unit) ** (2 * power)
-            new = matmul(vectors * scales[:, None, :], adjoint(vectors))
+            new = _power(moment, eps, power) * nonzero(unit) ** (2 * power)
             return (if_finite(new.astype(old.dtype), old),)
 
         moments, old = ({k: x[part] for k, x in factors.items()} for part in ("moments", "roots"))
-        units = {k: dict.fromkeys(sides, factors[k]["unit"][:, 0]) for k, sides in old.items()}
+        units = {k: dict.fromkeys(sides, factors[k]["unit"]) for k, sides in old.items()}
         powers = {
             k: {side: jnp.full_like(unit, -0.5 / len(sides)) for side, unit in sides.items()}
             for k, sides in units.items()
@@ -75,7 +99,7 @@ class InverseRoots(Factored):
                 )
             return numerators, gradients, factors, due
 
-        inputs = list(self.numerator.update(updates, step)), jax.lax.stop_gradient(updates)
+        inputs = list(self.numerator.update(updates, step)), updates
         updates, _, factors, _ = automatically(precondition, *inputs, read_factors(step, key), due)
         write_factors(step, key, factors)
         return updates

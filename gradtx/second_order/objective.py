@@ -16,6 +16,7 @@ from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Tree
 from gradtx.core.transformation import recipe, rule_of
 from gradtx.curvature.operator import Loss, equations, hessian_product_or_estimate, scalar_loss
+from gradtx.first_order.scaling import WeightDecay
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
 
@@ -150,6 +151,11 @@ class Search(Rule):
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
         objective = objective_of(step, "a line search or trust region")
+        if any(isinstance(rule, WeightDecay) for stage in step.earlier for rule in stage.walk()):
+            raise ValueError(
+                "a search follows the loss alone, and would undo the weight decay before it: "
+                "add the penalty to the loss"
+            )
         start = _current_point(objective, step.extras)
         key = step.claim("search")
         record = step.state[key]

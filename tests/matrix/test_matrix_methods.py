@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import gradtx as gx
 from gradtx.matrix.eigenbasis import _improve
-from tests.support import follow, updates_for
+from tests.support import descend, follow, updates_for
 
 METHODS = gx.soap, gx.shampoo, gx.muon
 GRADIENTS = np.random.default_rng(0).normal(0.2, size=(30, 4, 5)) * np.arange(1, 6)
@@ -120,6 +120,14 @@ def test_hard_gradients(method):
     )
     for bad in np.nan, np.inf:
         assert not np.isfinite(run(np.where(np.eye(4, 5), bad, GRADIENTS))[0]).all()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_gradient_by_the_rate_equals_finite_differences(method, x64):
+    loss = lambda w: (jnp.tanh(GRADIENTS[:, :3].reshape(-1, 5) @ w / 9 - 0.5) ** 2).mean()
+    final = jax.jit(lambda rate: loss(descend(loss, method(rate, eps=1e-4), GRADIENTS[0].T / 9, 6)))
+    slope = (final(0.1 + 1e-6) - final(0.1 - 1e-6)) / 2e-6
+    assert float(jax.grad(final)(0.1)) == pytest.approx(float(slope), 1e-4)
 
 
 def test_a_failed_decomposition_keeps_the_last_basis():
