@@ -1,5 +1,6 @@
 """Decides whether a point where Newton's method has stopped is a minimum."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -46,7 +47,7 @@ def judge(
     objective: Objective,
     start: Point,
     curvature: Curvature,
-    model: Model,
+    model: Callable[[], Model],
     outcome: Outcome,
     reach: Vector,
     floor: jax.Array,
@@ -57,7 +58,7 @@ def judge(
     resolution = objective.resolution(point.value)
 
     def decide() -> Verdict:
-        soft, singular = model.softest()
+        soft, singular = model().softest()
         found = _probe(objective, point, reach, soft, outcome.first_step)
         ulps = v.each(lambda d, x: eps * d * x, curvature.scale, point.x)
         noise = 4 * (found.noise + resolution)

@@ -114,6 +114,11 @@ def zeros_like(x: Vector) -> Vector:
     return each(jnp.zeros_like, x)
 
 
+def masked(x: Vector, keep: Vector | None) -> Vector:
+    """`x`, with zeros wherever `keep` has them."""
+    return x if keep is None else each(lambda a, k: jnp.where(k, a, 0), x, keep)
+
+
 def everywhere(test: Callable, *vectors: Vector) -> jax.Array:
     return combine(jnp.all, [test(*leaves).all() for leaves in zip(*vectors, strict=True)], True)
 

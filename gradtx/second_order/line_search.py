@@ -10,7 +10,7 @@ from gradtx.core.rule import Rule, Step
 from gradtx.core.settings import Count, Interval, Scalar
 from gradtx.core.transformation import recipe
 from gradtx.linalg import vectors as v
-from gradtx.second_order.objective import Objective, Point, Search
+from gradtx.second_order.objective import Objective, Point, Search, unblocked
 
 Share = Annotated[Scalar, Interval(0, 1, "()")]
 
@@ -55,10 +55,8 @@ class LineSearch(Search):
         direction = objective.space.split(updates)
 
         def slope_at(point: Point) -> jax.Array:
-            if not objective.bounds:
-                return v.dot(point.gradient, direction)
-            free = objective.unblocked(point.x, direction)
-            return v.dot(v.each(lambda g, f: jnp.where(f, g, 0), point.gradient, free), direction)
+            free = objective.bounds and unblocked(point.x, direction, objective.bounds)
+            return v.dot(v.masked(point.gradient, free), direction)
 
         direction = v.scaled(jnp.where(slope_at(start) > 0, -1, 1), direction)
         slope, resolution = slope_at(start), objective.resolution(start.value)
@@ -80,7 +78,9 @@ class LineSearch(Search):
             far = v.select(good, v.select(overshot, old.near, old.far), trial)
             done = good & ~stuck
             if self.curvature is not None:
-                done &= abs(trial.slope) <= -self.curvature * slope
+                # Bounds put kinks in the path, at which the slope may jump past zero.
+                overshoot = trial.slope if not objective.bounds else 0
+                done &= jnp.maximum(-trial.slope, overshoot) <= -self.curvature * slope
             # Nothing is left to find once only rounding separates the trials.
             gain = abs((far.stride - near.stride) * slope) / resolution
             noisy = (gain <= 1) & ~good & (abs(trial.slope) < -slope)

@@ -198,9 +198,7 @@ def matrix_free(
     inverse = precondition or (lambda r: v.each(lambda a, d: a / d / d, r, scale))
 
     def model(free: Vector | None) -> Model:
-        def keep(u: Vector) -> Vector:
-            return u if free is None else v.each(lambda a, f: jnp.where(f, a, 0), u, free)
-
+        keep = lambda u: v.masked(u, free)
         return Krylov(
             lambda u: keep(multiply(u)),
             keep(point.gradient),

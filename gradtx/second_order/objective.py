@@ -77,20 +77,21 @@ class Objective:
             )
         return self.project(landed)
 
-    def unblocked(self, x: Vector, direction: Vector) -> Vector:
-        """1 at each entry, or 0 where a bound stops any move along `direction`."""
-        assert self.bounds
-
-        def free(a: jax.Array, d: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Array:
-            return ~((a <= lower) & (d < 0) | (a >= upper) & (d > 0) | (lower == upper))
-
-        return v.each(free, x, direction, *self.bounds)
+    def free_entries(self, point: Point) -> Vector | None:
+        """The 0/1 mask of entries that no bound holds against the gradient, if there are bounds."""
+        return self.bounds and unblocked(point.x, v.scaled(-1, point.gradient), self.bounds)
 
     def projected_gradient(self, point: Point) -> Vector:
-        if not self.bounds:
-            return point.gradient
-        free = self.unblocked(point.x, v.scaled(-1, point.gradient))
-        return v.each(lambda g, keep: jnp.where(keep, g, 0), point.gradient, free)
+        return v.masked(point.gradient, self.free_entries(point))
+
+
+def unblocked(x: Vector, direction: Vector, bounds: tuple[Vector, Vector]) -> Vector:
+    """1 at each entry, or 0 where a bound stops any move along `direction`."""
+
+    def free(a: jax.Array, d: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Array:
+        return ~((a <= lower) & (d < 0) | (a >= upper) & (d > 0) | (lower == upper))
+
+    return v.each(free, x, direction, *bounds)
 
 
 def objective_of(step: Step, purpose: str) -> Objective:

@@ -16,7 +16,7 @@ from gradtx.first_order.scaling import scale
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector, matmul
 from gradtx.second_order.line_search import wolfe_search
-from gradtx.second_order.objective import fresh_vector
+from gradtx.second_order.objective import Problem, fresh_vector, unblocked
 
 BFGS_LIMIT = 10_000
 
@@ -27,6 +27,8 @@ class _Secant(NamedTuple):
     s: Vector
     y: Vector
     unit: jax.Array
+    point: Vector  # Where the step ended.
+    gradient: Vector
 
     @classmethod
     def since(cls, memory: dict, x: Vector, gradient: Vector) -> "_Secant":
@@ -37,7 +39,7 @@ class _Secant(NamedTuple):
         inverse = binade(jnp.maximum(unit, memory["unit"]))[1]
         s = v.each(lambda new, old: (new - old) * inverse, x, memory["point"])
         y = v.each(lambda new, old: new * inverse - old * inverse, gradient, memory["gradient"])
-        return cls(s, y, unit)
+        return cls(s, y, unit, x, gradient)
 
 
 def _fresh_memory(layout: Layout) -> dict:
@@ -47,7 +49,7 @@ def _fresh_memory(layout: Layout) -> dict:
 
 
 def _review(
-    old: dict, x: Vector, gradient: Vector, pair: _Secant, sy: jax.Array, yy: jax.Array
+    old: dict, pair: _Secant, sy: jax.Array, yy: jax.Array
 ) -> tuple[dict, jax.Array, jax.Array]:
     """The new memory, whether to learn from the pair, and whether to forget all others.
 
@@ -57,13 +59,13 @@ def _review(
     started = old["scale"] > 0
     usable = started & (sy > 0) & (yy > 0) & jnp.isfinite(sy / yy) & jnp.isfinite(1 / sy)
     # The parameters stand still when a search has failed.
-    stood_still = (sy == 0) & v.equal(x, old["point"])
+    stood_still = (sy == 0) & v.equal(pair.point, old["point"])
     first = jnp.where(yy > 0, binade(jnp.maximum(pair.unit, old["unit"]))[1] / jnp.sqrt(yy), 0)
     # Where the loss curves down, the estimate learns nothing and its steps are too short.
     curves_down = started & (sy <= 0) & ~stood_still
     memory = {
-        "point": x,
-        "gradient": gradient,
+        "point": pair.point,
+        "gradient": pair.gradient,
         "unit": pair.unit,
         "scale": jnp.where(usable, sy / yy, jnp.where(started, old["scale"], first)),
         "boost": jnp.where(curves_down, jnp.minimum(2 * old["boost"], 2**20), 1),
@@ -79,11 +81,21 @@ class QuasiNewton(Rule):
         space, key = Space(step.layout), step.claim(self.name)
         if not space.point:
             return updates
-        direction, step.state[key] = self.learn(step.state[key], space.point, space.split(updates))
-        return space.join(direction)
+        old, x, gradient = step.state[key], space.point, space.split(updates)
+        bounds = getattr(step.extras.get("value_fn"), "problem", Problem()).bounds
+        if not bounds:
+            direction, step.state[key] = self.learn(old, _Secant.since(old, x, gradient), gradient)
+            return space.join(direction)
+        # Work on the entries that no bound holds: as long as those stay the same, this is the
+        # method itself on a smaller problem.
+        gradient = space.vector(step.extras["grad"], "grad")
+        free, pair = unblocked(x, v.scaled(-1, gradient), bounds), _Secant.since(old, x, gradient)
+        y = v.each(lambda y, s, f: jnp.where((f != 0) | (s != 0), y, 0), pair.y, pair.s, free)
+        direction, step.state[key] = self.learn(old, pair._replace(y=y), v.masked(gradient, free))
+        return space.join(v.masked(direction, free))
 
-    def learn(self, old: dict, x: Vector, gradient: Vector) -> tuple[Vector, dict]:
-        """The gradient times the estimate, once that has seen this point, and the new memory."""
+    def learn(self, old: dict, pair: _Secant, vector: Vector) -> tuple[Vector, dict]:
+        """`vector` times the estimate, once that has learned from the pair, and the new memory."""
         raise NotImplementedError
 
     @property
@@ -112,9 +124,9 @@ class LimitedMemory(QuasiNewton):
             },
         )
 
-    def learn(self, old: dict, x: Vector, gradient: Vector) -> tuple[Vector, dict]:
+    def learn(self, old: dict, pair: _Secant, vector: Vector) -> tuple[Vector, dict]:
         size = len(old["sy"])
-        slot, pair = old["slot"] % size, _Secant.since(old, x, gradient)
+        slot = old["slot"] % size
         if narrow := any(map(is_narrow, old["pairs"])):
             rounded = lambda vector: [round_to(leaf, jnp.bfloat16) for leaf in vector]
             pair = pair._replace(s=rounded(pair.s), y=rounded(pair.y))
@@ -124,11 +136,11 @@ class LimitedMemory(QuasiNewton):
 
         # The history is read twice in all: here and in the last line. Its products with the new
         # `y` are the change in its products with the gradient.
-        projections = v.project(pairs, gradient).reshape(size, 2)
+        projections = v.project(pairs, vector).reshape(size, 2)
         sy, yy = v.project(new, pair.y)
-        memory, usable, forget = _review(old, x, gradient, pair, sy, yy)
+        memory, usable, forget = _review(old, pair, sy, yy)
         with_y = (projections - old["projections"]) * binade(jnp.maximum(pair.unit, old["unit"]))[1]
-        if narrow:  # The estimate is positive definite only for the pairs as they are stored.
+        if narrow or vector is not pair.gradient:  # Then `y` is not quite that change.
             with_y = v.project(pairs, pair.y).reshape(size, 2)
 
         # Byrd, Nocedal and Schnabel's compact form. It needs the inverse of the matrix of s_i · y_j
@@ -150,7 +162,7 @@ class LimitedMemory(QuasiNewton):
         weights = memory["boost"] * jnp.stack([b, -gamma * a], axis=1).ravel()
         gamma = memory["boost"] * gamma
 
-        return v.add_scaled(v.scaled(gamma, gradient), 1, v.expand(weights, pairs)), memory | {
+        return v.add_scaled(v.scaled(gamma, vector), 1, v.expand(weights, pairs)), memory | {
             "pairs": pairs,
             "slot": (slot + usable) % size,
             "inverse_sy": inverse,
@@ -188,11 +200,10 @@ class Dense(QuasiNewton):
             },
         )
 
-    def learn(self, old: dict, x: Vector, gradient: Vector) -> tuple[Vector, dict]:
-        pair = _Secant.since(old, x, gradient)
-        s, y, g = v.ravel(pair.s), v.ravel(pair.y), v.ravel(gradient)
+    def learn(self, old: dict, pair: _Secant, vector: Vector) -> tuple[Vector, dict]:
+        s, y, g = v.ravel(pair.s), v.ravel(pair.y), v.ravel(vector)
         sy = v.dot([s], [y])
-        memory, usable, forget = _review(old, x, gradient, pair, sy, v.dot([y], [y]))
+        memory, usable, forget = _review(old, pair, sy, v.dot([y], [y]))
 
         learned = (old["decrement"] > 0) & ~forget
         growth = jnp.ones_like(sy)
@@ -211,7 +222,7 @@ class Dense(QuasiNewton):
         direction = matmul(h, g)
         decrement = jnp.where(learned | usable, v.dot([g], [direction]), 0)
         memory |= {"inverse_hessian": h, "decrement": decrement}
-        return v.unravel(memory["boost"] * direction, x), memory
+        return v.unravel(memory["boost"] * direction, vector), memory
 
 
 @recipe

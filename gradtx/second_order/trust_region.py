@@ -1,5 +1,6 @@
 """One step of a trust-region method, on any quadratic model."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from gradtx.core.rule import Buffers, Step
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector
 from gradtx.second_order.models import Curvature, Model, Proposal
-from gradtx.second_order.objective import Objective, Point, Search
+from gradtx.second_order.objective import Objective, Point, Search, unblocked
 
 
 class Outcome(NamedTuple):
@@ -24,21 +25,17 @@ class Outcome(NamedTuple):
     done: jax.Array
 
 
-def _free_entries(objective: Objective, point: Point) -> Vector | None:
-    """The 0/1 mask of entries that no bound holds against the gradient."""
-    return objective.bounds and objective.unblocked(point.x, v.scaled(-1, point.gradient))
-
-
 def trust_step(
     objective: Objective, start: Point, curvature: Curvature, radius: jax.Array, skip: jax.Array
-) -> tuple[Outcome, Model]:
-    """Shrink the radius until the loss follows the model, or until only rounding is left."""
-    free = _free_entries(objective, start)
-    shared = None if objective.bounds else curvature.model(None)
+) -> tuple[Outcome, Callable[[], Model]]:
+    """Shrink the radius until the loss follows the model, or until only rounding is left.
+
+    The second result makes the model on the entries that are free at the end.
+    """
     resolution = objective.resolution(start.value)
 
-    def attempt(old: Outcome) -> Outcome:
-        proposal = (shared or curvature.model(old.free)).propose(old.radius)
+    def attempt(model: Model, old: Outcome) -> Outcome:
+        proposal = model.propose(old.radius)
         step, promised = proposal.step, proposal.decrease
         if objective.bounds:
             step, promised = _within_bounds(objective, start, curvature, proposal)
@@ -66,9 +63,9 @@ def trust_step(
         exhausted |= hidden & (agreement > 0.25)
 
         free = old.free
-        if old.free is not None:
+        if objective.bounds and old.free:
             # The step may push against a bound that the gradient does not. Fix those entries too.
-            free = v.each(jnp.multiply, old.free, objective.unblocked(start.x, proposal.step))
+            free = v.masked(old.free, unblocked(start.x, proposal.step, objective.bounds))
             retry = ~v.equal(free, old.free) & ~(
                 accepted & (agreement > 0.75) & (promised > proposal.decrease / 2)
             )
@@ -86,12 +83,20 @@ def trust_step(
             done,
         )
 
-    unknown = jnp.full_like(radius, jnp.inf)
+    def on_one_model(model: Model, first: Outcome) -> Outcome:
+        going = lambda new: ~new.done & v.equal(new.free or [], first.free or [])
+        return jax.lax.while_loop(going, lambda old: attempt(model, old), first)
+
+    unknown, free = jnp.full_like(radius, jnp.inf), objective.free_entries(start)
     first = Outcome(
         start, radius, unknown, jnp.array(False), v.zeros_like(start.x), free, jnp.int32(0), skip
     )
-    outcome = jax.lax.while_loop(lambda outcome: ~outcome.done, attempt, first)
-    return outcome, shared or curvature.model(_free_entries(objective, outcome.point))
+    if not objective.bounds:
+        model = curvature.model(None)
+        return on_one_model(model, first), lambda: model
+    again = lambda old: on_one_model(curvature.model(old.free), old)
+    outcome = jax.lax.while_loop(lambda outcome: ~outcome.done, again, first)
+    return outcome, lambda: curvature.model(objective.free_entries(outcome.point))
 
 
 def _corrected(
