@@ -46,6 +46,9 @@ def entry(name, item):
         parameters = inspect.signature(item).parameters.values()
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         parts.append(f"`{name}{bare}`")
+        result = inspect.signature(item).return_annotation
+        if hasattr(result, "_fields") and not issubclass(result, gradtx.Transformation):
+            parts[-1] += f" → `{result.__name__}({', '.join(result._fields)})`"
     return "\n\n".join([*parts, *map(as_markdown, inspect.getdoc(item).split("\n\n"))])
 
 

@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+import optax
+
 from gradtx import curvature, problems
 from gradtx.core.algebra import (
     accumulate,
@@ -13,6 +15,7 @@ from gradtx.core.algebra import (
     leafwise,
     mix,
     parallel,
+    parameters,
     ratio,
     recall,
 )
@@ -23,6 +26,7 @@ from gradtx.drivers.minimize import least_squares, minimize
 from gradtx.drivers.ranking import Sweep
 from gradtx.drivers.result import Result
 from gradtx.drivers.sweep import sweep
+from gradtx.drivers.uncertainty import standard_errors
 from gradtx.first_order.averages import (
     bias_correction,
     blend_with_past,
@@ -77,6 +81,7 @@ from gradtx.second_order.objective import value_and_grad_from_state, with_loss
 from gradtx.second_order.quasi_newton import bfgs, lbfgs, scale_by_bfgs, scale_by_lbfgs
 from gradtx.second_order.tracking import track_sharpness
 
+__version__ = "0.1.0"
 __all__ = [
     "Fit",
     "Matrix",
@@ -126,6 +131,7 @@ __all__ = [
     "on_matrices",
     "orthogonalize",
     "parallel",
+    "parameters",
     "problems",
     "project",
     "prox_elastic_net",
@@ -157,6 +163,7 @@ __all__ = [
     "shampoo",
     "skip_nonfinite",
     "soap",
+    "standard_errors",
     "state_bytes",
     "step_count",
     "sweep",
@@ -171,4 +178,5 @@ def __getattr__(name: str) -> ModuleType:
     # matplotlib is optional, and slow to import.
     if name == "plot":
         return importlib.import_module("gradtx.plot")
-    raise AttributeError(f"module 'gradtx' has no attribute {name!r}")
+    hint = f": optax.{name} works with gradtx" * (name in optax.__all__)
+    raise AttributeError(f"module 'gradtx' has no attribute {name!r}{hint}")

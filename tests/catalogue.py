@@ -29,6 +29,7 @@ CATALOGUE = {
     "leafwise": lambda: descending(gx.leafwise(jnp.multiply, 2.0)),
     "mix": lambda: descending(gx.mix(0.3, gx.scale_by_ema(), gx.identity())),
     "parallel": lambda: descending(gx.parallel(jnp.add, gx.scale_by_ema(), gx.scale_by_ema(0.5))),
+    "parameters": lambda: descending(gx.mix(1e-3, gx.parameters(), gx.identity())),
     "ratio": lambda: dividing_by(gx.running_max()),
     "recall": lambda: descending(gx.scale_by_ema(0.5), gx.scale(0), gx.recall("mean")),
     "add_decayed_weights": lambda: descending(gx.add_decayed_weights(1e-3)),

@@ -124,3 +124,21 @@ def test_bfloat16_adam_reaches_float32s_loss_within_the_spread_of_seeds():
     options = {"seeds": 4, "batch_size": 32, "steps": 2000, "progress": False}
     found = gx.sweep(loss, start, (x[:1792] / 16, y[:1792]), pair, [1e-3], **options).winners
     assert abs(found["narrow"].loss - found["wide"].loss) < np.ptp(found["wide"].losses)
+
+
+def test_takes_over_inside_optaxs_wrappers(x64):
+    def wrapped(library):
+        trained = library.chain(library.clip_by_global_norm(1), library.adamw(0.1))
+        parts = optax.partition({"w": trained, "b": optax.set_to_zero()}, {"w": "w", "b": "b"})
+        return optax.MultiSteps(parts, 2)
+
+    params, peer = {"w": jnp.arange(3.0), "b": jnp.ones(2)}, wrapped(optax)
+    state, update = peer.init(params), jax.jit(peer.update)
+    for k in 1.0, -2.0, 3.0:
+        _, state = update(optax.tree.scale(k, params), state, params)
+    tx = gx.skip_nonfinite(wrapped(gx))
+    ours = tx.update(params, gx.from_optax(state, tx, params), params)[0]
+    chex.assert_trees_all_close(ours, update(params, state, params)[0], rtol=1e-12)
+    assert ours["w"].any()
+    with pytest.raises(ValueError, match="same Optax wrappers"):
+        gx.from_optax(state, gx.adamw(0.1), params)

@@ -13,7 +13,7 @@ from gradtx.core.foreign import Foreign
 from gradtx.core.leaves import Layout, Leaves, cast, fresh, real, storage, wide
 from gradtx.core.numerics import average, norm
 from gradtx.core.rule import Buffers, Rule, Step, map_leaves
-from gradtx.core.settings import Real, Scalar
+from gradtx.core.settings import Real, Scalar, scheduled
 from gradtx.core.transformation import Transformation, recipe, rule_of
 
 Stage = optax.GradientTransformation
@@ -88,7 +88,7 @@ def parallel(merge: Callable, *branches: Stage, settings: tuple = ()) -> Rule:
     """
     if not callable(merge) or not branches:
         raise TypeError("parallel takes a function that merges arrays, then one or more branches")
-    return Parallel(merge, tuple(map(rule_of, branches)), settings)
+    return Parallel(merge, tuple(map(rule_of, branches)), tuple(map(scheduled, settings)))
 
 
 @recipe
@@ -96,7 +96,7 @@ def leafwise(fn: Callable, *settings: Scalar) -> Rule:
     """Apply the pure function `fn(x, *settings)` to each leaf. No state.
 
     Numbers passed as `settings`, unlike numbers that `fn` closes over, can change without a new
-    compilation.
+    compilation. Here and in the other blocks, a setting may be a function of the step count.
 
     >>> tx = gradtx.leafwise(jnp.clip, -1.0, 1.0)
     >>> tx.update(jnp.array([0.5, 3.0]), tx.init(jnp.zeros(2)))[0]
@@ -164,7 +164,8 @@ class Accumulate(Rule):
         ]
         new = map_leaves(self.fn, (old, inputs), self.settings)
         if isinstance(self.start, str):
-            new = [jnp.where(step.count == 0, *pair) for pair in zip(inputs, new, strict=True)]
+            at_first = lambda x, later: jnp.where(step.count == 0, x, later)
+            old, new = (map_leaves(at_first, (inputs, later)) for later in (old, new))
         step.write(key, new)
         step.mirrors.append((key, self.magnitude))
         return old if self.delayed else step.read(key)
@@ -204,7 +205,7 @@ def accumulate(
     dtype = None if dtype is None else np.dtype(dtype).name
     if dtype not in (None, "bfloat16", "float32", "float64"):
         raise ValueError(f"a buffer's dtype must be bfloat16, float32 or float64, not {dtype}")
-    return Accumulate(step, settings, name, start, magnitude, delayed, dtype)
+    return Accumulate(step, tuple(map(scheduled, settings)), name, start, magnitude, delayed, dtype)
 
 
 class Recall(Rule):
@@ -229,6 +230,21 @@ def recall(name: str) -> Rule:
     >>> signal_to_noise = gradtx.ratio(gradtx.scale_by_ema(0.9), surprise)
     """
     return Recall(name)
+
+
+class Parameters(Rule):
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        return step.params("gradtx.parameters()")
+
+
+@recipe
+def parameters() -> Rule:
+    """Ignore the input, and output the parameters. No state.
+
+    >>> cautious = lambda x, p, strength: x + strength * p * (x * p >= 0)
+    >>> decay = gradtx.parallel(cautious, gradtx.identity(), gradtx.parameters(), settings=(0.1,))
+    """
+    return Parameters()
 
 
 class MarkStep(Rule):

@@ -32,6 +32,11 @@ def as_arrays(tree: Tree) -> Tree:
     return jax.tree.map(convert, tree, is_leaf=lambda x: is_number_list(x) or hasattr(x, "init"))
 
 
+def as_arguments(args: Any) -> tuple:
+    """A solver's `args`, where anything but a tuple is a single one."""
+    return as_arrays(args if type(args) is tuple else (args,))
+
+
 def is_typed_array(node: Any) -> bool:
     if type(node) is tuple and all(isinstance(x, numbers.Number) for x in node):
         node = list(node)
@@ -42,6 +47,8 @@ def as_start(params: Tree) -> Tree:
     """Numbers and lists of them become float arrays. So do integer arrays, if there is no other."""
     if isinstance(params, jax.Array) and is_trainable(params):
         return params
+    if isinstance(params, tuple) and hasattr(params, "params") and hasattr(params, "status"):
+        raise TypeError("expected parameters, not the result of a run: pass result.params")
 
     def convert(node: Any) -> Any:
         if is_typed_array(node) or type(node) is int:

@@ -108,10 +108,16 @@ class Layout:
         # An Equinox module is callable, but one that holds the choices is a tree like any other.
         if callable(choice) and type(choice) is not type(whole):
             choice = choice(whole)
+        if type(choice) is list and self.treedef.num_nodes == 1:
+            choice = np.asarray(choice)
         try:
             full = jax.tree.broadcast(choice, whole, is_leaf=is_none)
-        except ValueError as error:
-            raise ValueError(f"{what} does not match the parameters: {error}") from None
+        except ValueError:
+            given = jax.tree.structure(choice, is_leaf=is_none)
+            raise ValueError(
+                f"{what} does not match the parameters: it needs a value for each of their keys, "
+                f"or one for a whole subtree. It is {given}, and they are {self.treedef}"
+            ) from None
         values = self.flatten(full, what)
         return [values[i] for i in self.active]
 

@@ -90,6 +90,8 @@ class Transformation(optax.GradientTransformationExtraArgs):
             parameter = call.signature.parameters[name]
             if parameter.kind is parameter.VAR_POSITIONAL:
                 shown += map(_show, value)
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                shown += (f"{key}={_show(x)}" for key, x in value.items())
             else:
                 shown.append(f"{name}=" * (parameter.default is not parameter.empty) + _show(value))
         return f"{self._recipe.factory.__name__}({', '.join(shown)})"
@@ -118,7 +120,7 @@ def _show(value: Any) -> str:
     if isinstance(value, optax.GradientTransformation):
         return f"<{_show(value.update)}>"
     if callable(value):
-        name = getattr(value, "__qualname__", None) or type(value).__name__
+        name = getattr(value, "__qualname__", getattr(value, "__name__", type(value).__name__))
         return "<lambda>" if name.endswith("<lambda>") else name.split(".<locals>")[0]
     return repr(value)
 

@@ -103,6 +103,21 @@ class Classification(NamedTuple):
         return self.largest.failed
 
 
+def _in_own_units(local: Local, tolerance: float) -> jax.Array:
+    """A second look at a degenerate point, whose parameters may only differ widely in scale."""
+    diagonal = jnp.diag(local.hessian)
+    scale, sign = jnp.sqrt(abs(diagonal)), jnp.sign(diagonal[0])
+    matrix = sign * local.hessian / scale / scale[:, None]
+    # The factor, and so the step, is NaN unless the matrix is safely definite.
+    factor = jnp.linalg.cholesky(
+        matrix - local.n * local.resolution * jnp.eye(local.n, dtype=scale.dtype)
+    )
+    step = jax.scipy.linalg.cho_solve((factor, True), v.ravel(local.gradient) / scale) / scale
+    settled = (abs(step) <= tolerance * abs(v.ravel(local.x))).all()
+    kind = jnp.where(sign > 0, KINDS.index("minimum"), KINDS.index("maximum"))
+    return jnp.where(settled, kind, KINDS.index("degenerate"))
+
+
 def classification(local: Local, low: Eigenpair, high: Eigenpair) -> Classification:
     top = jnp.maximum(abs(low.value), abs(high.value))
     size, tolerance = jnp.maximum(norm(local.x), 1), max(local.eps**0.5, 1e-6)
@@ -125,7 +140,11 @@ def classification(local: Local, low: Eigenpair, high: Eigenpair) -> Classificat
     }
     code = jnp.select(
         list(cases.values()), list(map(KINDS.index, cases)), KINDS.index("degenerate")
-    )
+    ).astype(int)
+    if local.n <= EXACT_BOTTOM:
+        code = v.when(
+            code == KINDS.index("degenerate"), lambda: _in_own_units(local, tolerance), code
+        )
     downhill = jnp.where(v.dot(low.vector, local.gradient) > 0, -1, 1) * falls
     escape = local.space.tree(v.scaled(downhill, low.vector))
     return Classification(Label(code, KINDS), Estimate(*low[:3]), Estimate(*high[:3]), escape)

@@ -19,6 +19,11 @@ def as_bounds(bounds: Any, params: Tree) -> tuple[list, list] | None:
             "bounds must be a pair (lower, upper), each a scalar or a tree like params"
         )
     layout = Layout(params)
+    if type(bounds) is list and type(params) is not tuple and set(map(type, bounds)) == {tuple}:
+        raise ValueError(
+            f"bounds={bounds} could be SciPy's pair for each parameter, but gradtx takes "
+            "(lower, upper): write them as a tuple of two lists"
+        )
     is_array = lambda node: (
         is_typed_array(node)
         or (type(node) is list and len(layout.leaves) == 1 and layout.treedef.num_nodes == 1)

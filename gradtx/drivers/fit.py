@@ -49,7 +49,18 @@ class FitHistory(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """The outcome of `fit`. Pass it in place of the parameters to go on from here."""
+    """The outcome of `fit`. Pass it in place of the parameters to go on from here.
+
+    Attributes:
+        params: the last finite parameters.
+        opt_state: the optimizer's state.
+        model_state: the model's, if it has one.
+        history: `loss` for each step, and `held_out` after each of `held_out_steps`.
+        status: "finished", "diverged" or "interrupted".
+        steps: how many were made in all.
+        skipped: how many of them were not finite.
+        held_out_loss: at the end, if there are held-out data.
+    """
 
     params: Tree
     opt_state: Tree
@@ -81,6 +92,7 @@ def fit(
     steps: int | None = None,
     held_out: Any = None,
     evaluate_every: int | None = None,
+    opt_state: Tree = None,
     model_state: Tree = None,
     seed: int = 0,
     keep_params: bool = False,
@@ -105,6 +117,7 @@ def fit(
         steps: how many steps to add, in place of `epochs`.
         held_out: arrays like `data`, to evaluate on.
         evaluate_every: in steps. By default once an epoch, or every 100 batches of an iterable.
+        opt_state: a state of `tx` to start from, as from your own loop or `from_optax`.
         model_state: what the model carries but does not train, such as batch statistics.
         seed: for the order of the examples and the keys.
         keep_params: record the parameters after every step.
@@ -124,6 +137,11 @@ def fit(
     source = Feed((), None, 100, 0) if stream else feed(data, batch_size, epochs, steps)
     held_out, earlier = held_out_arrays(held_out), params if isinstance(params, Fit) else None
     trained, others = split(earlier.params if earlier else as_start(params))
+    if earlier and earlier.status == "diverged":
+        raise ValueError(
+            "this run diverged, so it cannot go on: start again with a lower rate. "
+            "curvature.report(..., optimizer=(tx, state)) at the start gives the stable limit"
+        )
     if earlier:
         at = Position(
             trained, _without_record(earlier.opt_state), earlier.model_state, *earlier.position
@@ -132,6 +150,8 @@ def fit(
         at = compiled(_begin, (), (tx,))(
             (trained, model_state, np.uint32(SEED.check("seed", seed)))
         )
+    if opt_state is not None:
+        at = at._replace(opt_state=_without_record(opt_state))
     check_noise(tx, at.opt_state, loss, stream or source.batch_size is not None)
 
     every = (

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradtx.core.algebra import Stage, chain
 from gradtx.core.calling import Form, compiled
-from gradtx.core.data import as_arrays, as_start
+from gradtx.core.data import as_arguments, as_start
 from gradtx.core.label import Label
 from gradtx.core.leaves import Layout, is_narrow
 from gradtx.core.runner import Runner
@@ -115,7 +115,7 @@ def _call(
         raise ValueError(f'history must be False, True or "params", not {options.history!r}')
     options = options._replace(max_steps=_STEPS.check("max_steps", options.max_steps))
     params = as_start(params)
-    args, bounds = as_arrays(args if type(args) is tuple else (args,)), as_bounds(bounds, params)
+    args, bounds = as_arguments(args), as_bounds(bounds, params)
     # The method's numbers are data too, so that a new penalty compiles nothing.
     leaves, treedef = jax.tree.flatten(None if method is None else rule_of(chain(method)))
     is_number = lambda leaf: isinstance(leaf, float | jax.Array | np.ndarray)

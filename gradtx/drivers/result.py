@@ -1,5 +1,6 @@
 """What the solvers return."""
 
+import collections
 from typing import Any, NamedTuple
 
 import jax
@@ -51,6 +52,9 @@ class Result(NamedTuple):
 
         fields = self._asdict()
         shown = {name: show(fields[name]) for name in ("status", "value", "steps", "evaluations")}
+        if np.size(self.status.code) > 6 and not isinstance(self.status.code, jax.core.Tracer):
+            tally = collections.Counter(np.ravel(self.status)).most_common()
+            shown["status"] = ", ".join(f"{count} {word}" for word, count in tally)
         shown["params"] = str(jax.tree.map(lambda x: _Plain(show(x)), self.params))
         return "\n".join(f"{name:>11}: {text}" for name, text in shown.items())
 

@@ -1,6 +1,7 @@
 """Changes how an optimizer's state is stored, or takes one over from Optax."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +10,10 @@ import optax
 
 from gradtx.core.algebra import Stage
 from gradtx.core.leaves import Layout, widen
-from gradtx.core.rule import Rule, State
+from gradtx.core.rule import Rule
 from gradtx.core.settings import Tree
 from gradtx.core.transformation import recipe, rule_of
+from gradtx.first_order.progress import is_state
 
 
 @recipe
@@ -41,27 +43,55 @@ def _narrowed(node: Any) -> Any:
     return dataclasses.replace(node, dtype="bfloat16") if _has_dtype(node) else node
 
 
-def from_optax(state: Tree, tx: Any, params: Tree) -> State:
+def from_optax(state: Tree, tx: Any, params: Tree) -> Tree:
     """The state of `tx`, a gradtx Adam or AdamW, that goes on from the `state` of an Optax one.
+
+    Both may be inside Optax's wrappers, if they are inside the same ones.
 
     >>> params, tx = jnp.ones(3), gradtx.adamw(1e-3)
     >>> _, old = optax.adamw(1e-3).update(params, optax.adamw(1e-3).init(params), params)
     >>> updates, new = tx.update(params, gradtx.from_optax(old, tx, params), params)
     """
-    is_adam = lambda node: isinstance(node, optax.ScaleByAdamState)
-    found = list(filter(is_adam, jax.tree.leaves(state, is_leaf=is_adam)))
-    if len(found) != 1:
-        raise ValueError(f"expected the state of one Optax Adam, but found {len(found)}")
-    fresh, layout, adam = tx.init(params), Layout(params), found[0]
-    if fresh.keys() - {"remainder", "frozen", "skipped"} != {"count", "mean", "rms"}:
-        raise ValueError(f"tx must keep Adam's buffers, 'mean' and 'rms', not {sorted(fresh)}")
+    if not _nodes(state, optax.ScaleByAdamState):
+        raise ValueError("expected the state of an Optax Adam, but found none")
+    return _taken_over(state, tx.init(params))
 
-    def convert(name: str, old: Tree, fn: Any) -> Tree:
-        pairs = zip(layout.pick(old, "Optax's state"), layout.pick(fresh[name], name), strict=True)
+
+def _nodes(tree: Tree, kind: type) -> list:
+    is_kind = lambda node: type(node) is kind
+    return list(filter(is_kind, jax.tree.leaves(tree, is_leaf=is_kind)))
+
+
+def _taken_over(old: Tree, fresh: Tree) -> Tree:
+    if not is_state(fresh):
+        if not jax.tree.leaves(fresh):
+            return fresh
+        if jax.tree.structure(fresh).num_nodes == 1:
+            return jnp.array(old, fresh.dtype)
+        children = lambda node: jax.tree.flatten(node, is_leaf=lambda part: part is not node)
+        (parts, form), (fresh_parts, fresh_form) = children(old), children(fresh)
+        if form != fresh_form:
+            raise ValueError(f"the optimizers have different wrappers: {form} and {fresh_form}")
+        return jax.tree.unflatten(form, map(_taken_over, parts, fresh_parts))
+    buffers = fresh.keys() - {"count", "remainder", "frozen", "skipped"}
+    if buffers == {"optax"} and (wrapped := _nodes(old, type(fresh["optax"]))):
+        return fresh | {"optax": _taken_over(wrapped[0], fresh["optax"])}
+    if buffers != {"mean", "rms"}:
+        raise ValueError(f"tx must keep Adam's buffers, 'mean' and 'rms', not {sorted(fresh)}")
+    if len(found := _nodes(old, optax.ScaleByAdamState)) != 1:
+        raise ValueError(f"expected the state of one Optax Adam, but found {len(found)}")
+    if _nodes(old, optax.MultiStepsState) or _nodes(found[0], optax.MaskedNode) != _nodes(
+        fresh["mean"], optax.MaskedNode
+    ):
+        raise ValueError("pass as tx the whole new optimizer, inside the same Optax wrappers")
+
+    def convert(name: str, buffer: Tree, fn: Callable) -> Tree:
+        layout = Layout(fresh[name])
+        pairs = zip(layout.pick(buffer, "Optax's state"), layout.trainable, strict=True)
         return layout.place([jnp.array(fn(widen(x)), like.dtype) for x, like in pairs])
 
-    mean, rms = (
-        convert("mean", adam.mu, lambda x: x),
-        convert("rms", adam.nu, lambda x: abs(x) ** 0.5),
-    )
-    return fresh | {"count": jnp.array(adam.count, jnp.int32), "mean": mean, "rms": rms}
+    return fresh | {
+        "count": jnp.array(found[0].count, jnp.int32),
+        "mean": convert("mean", found[0].mu, lambda x: x),
+        "rms": convert("rms", found[0].nu, lambda x: abs(x) ** 0.5),
+    }

@@ -46,6 +46,8 @@ def _guess(shape: tuple[int, ...]) -> Matrix:
         a, b, c = shape
         if a >= b * c or a * b == c:  # Attention kernels: (model, heads, size) or the reverse.
             return Matrix(rows=1 if a >= b * c else 2)
+    if len(shape) > 2 and max(shape[2:]) <= 7 < shape[0] and len(set(shape[2:])) == 1:
+        return Matrix()  # A convolution as Equinox and PyTorch store it: (outputs, inputs, window).
     window = shape[:-2]
     if len(window) >= 2 and (max(window) <= 7 or len(set(window)) == 1):  # A convolution.
         return Matrix(rows=len(shape) - 1)

@@ -3,7 +3,11 @@
 Each function draws on `ax`, or on a new figure, and returns the axes.
 """
 
-from gradtx.plot.charts import losses, slice, spectrum, sweep
-from gradtx.plot.landscapes import animate, paths
+try:
+    from gradtx.plot.charts import losses, slice, spectrum, sweep
+    from gradtx.plot.landscapes import animate, paths
+except ModuleNotFoundError as error:
+    error.add_note("gradtx.plot needs the plot extra: pip install matplotlib")
+    raise
 
 __all__ = ["animate", "losses", "paths", "slice", "spectrum", "sweep"]

@@ -104,7 +104,10 @@ def proximal_gradient(*penalties: Stage) -> Rule:
     >>> print(gradtx.minimize(loss, [0, 0], method=lasso).params.round(5))
     [2. 0.]
     """
-    rules = tuple(rule_of(chain(*penalties)).parts())
-    if not all(isinstance(rule, Proximal) for rule in rules):
-        raise TypeError(f"expected proximal stages such as gradtx.prox_l1(0.1), not {penalties}")
+    rules = () if any(map(callable, penalties)) else tuple(rule_of(chain(*penalties)).parts())
+    if len(rules) < len(penalties) or not all(isinstance(rule, Proximal) for rule in rules):
+        raise TypeError(
+            "expected proximal stages, such as gradtx.prox_l1(0.1) or gradtx.project(projection), "
+            f"not {penalties}"
+        )
     return Accelerated(rules)  # type: ignore[arg-type]

@@ -60,7 +60,7 @@ def penalty_of(method: Rule | None, space: Space, bounds: Any) -> Penalty | None
     if any(isinstance(leaf, Scheduled) for leaf in jax.tree.leaves(rules)):
         raise TypeError("a solver needs a fixed penalty, not a schedule")
     if bounds:
-        rules.append(Projection(None, projection_box, tuple(map(space.tree, bounds))))
+        rules.append(Projection(None, projection_box, tuple(map(space.tree, bounds)), {}))
     return Penalty(rules, space)
 
 

@@ -64,7 +64,8 @@ class Proximal(Rule):
         if self.step_size is None and not gain.has_rate:
             raise ValueError(
                 "a proximal stage must follow the learning rate in a gradtx chain, as in "
-                "gradtx.chain(gradtx.sgd(0.1), gradtx.prox_l1(0.01)), or be given step_size"
+                "gradtx.chain(gradtx.sgd(0.1), gradtx.prox_l1(0.01)), or be given step_size. "
+                "As a solver, use gradtx.proximal_gradient(stage)"
             )
         return gain
 
@@ -241,6 +242,7 @@ def prox_group_lasso(
 
 
 _BOXES = (
+    jnp.clip,
     projections.projection_box,
     projections.projection_hypercube,
     projections.projection_linf_ball,
@@ -251,6 +253,7 @@ _BOXES = (
 class Projection(Proximal):
     fn: Callable
     args: tuple
+    keywords: dict
 
     @property
     def is_box(self) -> bool:
@@ -263,12 +266,21 @@ class Projection(Proximal):
         if gain.adaptive and not self.is_box:
             raise ValueError(
                 "after an adaptive stage, a Euclidean projection leads to the wrong point unless "
-                "it is on a box: use gradtx.sgd or gradtx.proximal_gradient"
+                "it is on a box: give a box as project(jnp.clip, lower, upper), and for any other "
+                "set use gradtx.sgd or gradtx.proximal_gradient"
             )
         if self.fn in _BOXES:  # Leaf by leaf, so that one number can bound a whole tree.
-            limits = [layout.broadcast(arg, "the projection's argument") for arg in self.args]
-            return map_leaves(self.fn, (z, *limits)), gain
-        return layout.pick(self.fn(layout.place(z), *self.args), "the projection's result"), gain
+            for_leaves = lambda arg: layout.broadcast(arg, "the projection's argument")
+            args, keywords = (
+                map(for_leaves, self.args),
+                {k: for_leaves(x) for k, x in self.keywords.items()},
+            )
+            return [
+                self.fn(*row, **{k: values[at] for k, values in keywords.items()})
+                for at, row in enumerate(zip(z, *args, strict=True))
+            ], gain
+        result = self.fn(layout.place(z), *self.args, **self.keywords)
+        return layout.pick(result, "the projection's result"), gain
 
     def check_follows(self, earlier: Proximal) -> None:
         if not (isinstance(earlier, ElasticNet) and self.is_box):
@@ -276,15 +288,18 @@ class Projection(Proximal):
 
 
 @recipe
-def project(projection: Callable, *args: Tree, step_size: StepSize = None) -> Rule:
-    """End each step at `projection(params, *args)`, such as one of `optax.projections`. No state.
+def project(
+    projection: Callable, *args: Tree, step_size: StepSize = None, **keywords: Tree
+) -> Rule:
+    """End steps at `projection(params, *args, **keywords)`, as from `optax.projections`. No state.
 
-    A projection on a box can follow any entrywise gradtx optimizer. Any other is right only after
-    SGD, and refuses the rest. `step_size` is as in `prox_elastic_net`.
+    Optax's projections on a box, and `jnp.clip`, can follow any entrywise gradtx optimizer. Any
+    other is right only after SGD, and refuses the rest.
+    `step_size` is as in `prox_elastic_net`.
 
     >>> on_simplex = gradtx.project(optax.projections.projection_simplex)
     >>> tx = gradtx.chain(gradtx.sgd(0.1, momentum=0.9), on_simplex)
     """
     if not callable(projection):
         raise TypeError(f"projection must be a function of the parameters, not {projection!r}")
-    return Projection(scheduled(step_size), projection, as_arrays(args))
+    return Projection(scheduled(step_size), projection, *as_arrays((args, keywords)))

@@ -11,6 +11,8 @@ import optax
 import pytest
 
 import gradtx as gx
+from gradtx.core.label import Label
+from tests.support import updates_for
 
 PARAMS = {"w": jnp.ones((2, 3)), "b": jnp.zeros(3)}
 SCHEDULE = optax.linear_schedule(1.0, 0.0, 10)
@@ -107,3 +109,26 @@ def test_float32_leaves_stay_float32_under_x64(x64):
     for update in tx.update, jax.jit(tx.update):
         updates, state = update(optax.tree.cast(params, "float64"), tx.init(params), params)
         chex.assert_trees_all_equal_dtypes(params, updates, state["mean"], state["rms"])
+
+
+def test_a_batch_of_labels_is_an_array_of_strings():
+    labels = Label(jnp.array([0, 1, 0]), ("yes", "no"))
+    assert list(labels) == labels.tolist() == ["yes", "no", "yes"] and len(labels) == 3
+    assert labels[1] == "no" and np.unique(labels).tolist() == ["no", "yes"]
+    with pytest.raises(IndexError):
+        labels[3]
+
+
+def test_a_delayed_average_starts_at_the_first_input_and_settings_follow_the_count():
+    inputs = jnp.array([4.0, 8.0, 0.0])
+    delayed = gx.scale_by_ema(0.5, start="first", delayed=True)
+    assert updates_for(delayed, inputs, 0.0).tolist() == [4, 4, 6]
+    assert updates_for(gx.leafwise(jnp.add, lambda t: t), inputs, 0.0).tolist() == [4, 9, 2]
+
+
+def test_the_rate_is_read_from_injected_settings_and_never_guessed():
+    tx = optax.inject_hyperparams(gx.adam)(0.25)
+    assert gx.learning_rate(tx, tx.init(1.0)) == 0.25
+    tx = gx.chain(gx.adam(1), optax.scale(0.5))
+    with pytest.raises(ValueError, match="after its rate"):
+        gx.learning_rate(tx, tx.init(1.0))

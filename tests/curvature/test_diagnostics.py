@@ -192,3 +192,9 @@ def test_tracking_passes_through_and_follows_the_sharpness():
     assert len(set(seen)) == 3
     plain = descend(loss, gx.adam(0.02), params, 21)
     assert loss(now) == pytest.approx(float(loss(plain)), 1e-4)
+
+
+def test_unequal_scales_do_not_make_a_point_degenerate():
+    loss = lambda p, a, b: a * (p[0] / 100) ** 2 + b * (100 * p[1]) ** 2
+    kinds = [curvature.classify(loss, [0, 0], a, b).kind for a, b in ((1, 1), (-1, -1), (0, 1))]
+    assert kinds == ["minimum", "maximum", "degenerate"]

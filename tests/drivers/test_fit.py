@@ -1,6 +1,7 @@
 """`fit` and `sweep`."""
 
 import itertools
+import pickle
 
 import chex
 import jax
@@ -151,3 +152,14 @@ def test_sweep_builds_starts_from_keys_and_refuses_bad_grids():
         gx.sweep(loss, START, (X, Y), gx.sgd, [0.1, -1])
     with pytest.raises(TypeError, match="uncalled"):
         gx.sweep(loss, START, (X, Y), gx.sgd(0.1), [0.1])
+
+
+def test_goes_on_from_a_given_state_but_not_from_a_diverged_run():
+    loss, tx, options = lambda p: p**2, gx.sgd(0.1, 0.9), {"steps": 10, "progress": False}
+    first = gx.fit(loss, 1, (), tx, **options)
+    by_state = gx.fit(loss, first.params, (), tx, opt_state=first.opt_state, **options)
+    assert (
+        by_state.params == gx.fit(loss, pickle.loads(pickle.dumps(first)), (), tx, **options).params
+    )
+    with pytest.raises(ValueError, match="diverged, so it cannot go on"):
+        gx.fit(loss, first._replace(status="diverged"), (), tx, **options)

@@ -100,3 +100,20 @@ def test_a_failed_or_singular_solve_has_no_derivative():
     valley = lambda c: gx.minimize(lambda p: (p.sum() - c) ** 2, [0, 0]).params[0]
     cut_short = lambda c: gx.minimize(lambda x: jnp.cosh(x - c), 9, max_steps=1).params
     assert np.isnan([jax.grad(valley)(1.0), jax.grad(cut_short)(1.0)]).all()
+
+
+def test_standard_errors_agree_with_curve_fit_and_show_what_is_undetermined():
+    t, rng = np.linspace(0, 5e-7, 30), np.random.default_rng(0)
+    y = 1e6 * np.exp(-t / 1e-7) + 1e4 * rng.normal(size=30)
+    best, covariance = scipy.optimize.curve_fit(
+        lambda t, a, b: a * np.exp(-t / b), t, y, [1e6, 1e-7]
+    )
+    misfit = lambda p, y: p[0] * jnp.exp(-t / p[1]) - y + 0 * p[2:].sum()
+    errors = gx.standard_errors(misfit, best, args=(y,))
+    np.testing.assert_allclose(errors, np.diag(covariance) ** 0.5, 1e-3)
+    assert np.isinf(gx.standard_errors(misfit, [*best, 1], args=(y,))).tolist() == [0, 0, 1]
+
+
+def test_scipys_pairs_are_not_taken_for_lower_and_upper():
+    with pytest.raises(ValueError, match="SciPy's pair"):
+        gx.minimize(jnp.sum, [0.5, 3], bounds=[(0, 1), (2, 10)])

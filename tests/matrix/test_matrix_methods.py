@@ -143,6 +143,7 @@ def test_a_failed_decomposition_keeps_the_last_basis():
 def test_sees_a_models_leaves_and_takes_overrides():
     seen = {
         (3, 3, 16, 32): "(144 × 32)",
+        (64, 3, 7, 7): "(64 × 147)",
         (64, 4, 16): "(64 × 64)",
         (4, 16, 64): "(64 × 64)",
         (6, 64, 256): "6 × (64 × 256)",

@@ -217,3 +217,9 @@ def test_trains_linen_and_nnx(tx):
         state = step(state)
         nnx_step(model, optimizer)
     assert loss(state.params) < 1e-9 and mse(model(x)) < 1e-9
+
+
+def test_weight_decay_before_a_search_is_refused():
+    tx = gx.chain(gx.add_decayed_weights(0.1), gx.newton())
+    with pytest.raises(ValueError, match="add the penalty to the loss"):
+        tx.update(1.0, tx.init(1.0), 1.0, value_fn=jnp.cosh)
