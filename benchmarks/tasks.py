@@ -1,4 +1,4 @@
-"""Training tasks on data that ships in packages. Each draws fresh examples, so none overfits."""
+"""Training tasks on data that ships in packages."""
 
 import pydoc_data.topics
 from collections.abc import Callable
@@ -134,7 +134,7 @@ TASKS = {f.__name__: f for f in (transformer, classifier, autoencoder, regressio
 
 
 def trainer(task, build):
-    """A compiled `run(steps, seed, **settings) -> held-out loss`, with warm-up and decay to fit."""
+    """A compiled `run(steps, seed, **settings)` with warm-up and decay, and its result's loss."""
     train, held_out = jax.device_put((task.train, task.held_out))
 
     def loss(params, data, key):
@@ -168,4 +168,7 @@ def trainer(task, build):
     def run(steps, seed, rate, **settings):
         return descend(initial(seed), train, steps, seed, rate, settings)
 
-    return run, lambda params: float(np.nan_to_num(evaluate(params, held_out), nan=np.inf))
+    def final_loss(params, training=False):
+        return float(np.nan_to_num(evaluate(params, train if training else held_out), nan=np.inf))
+
+    return run, final_loss

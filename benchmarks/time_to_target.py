@@ -10,8 +10,10 @@ decay. Last, the winners are timed in turn at the length that they need.
 import argparse
 import functools
 import json
+import time
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import optax
@@ -66,22 +68,22 @@ def tune(loss_of, start):
     return sorted(tried, key=lambda settings: loss_of(**settings))
 
 
-def steps_needed(loss_at, steps, target):
+def steps_needed(loss_at, steps, target, most):
     """The length at which the final loss crosses the target, interpolated in logarithms."""
     loss = loss_at(steps)
     factor = LADDER if loss > target else 1 / LADDER
-    for _ in range(8):
-        other = round(steps * factor)
+    while (other := round(steps * factor)) <= most:
         if (loss_at(other) > target) != (loss > target):
             share = np.log(target / loss) / np.log(loss_at(other) / loss)
             return round(steps * (other / steps) ** share)
         steps, loss = other, loss_at(other)
-    raise RuntimeError(f"no length near {steps} crosses the target")
+    return np.inf
 
 
 def search(title, names, folder):
     """For each contestant its optimizer, its settings and each seed's steps. No clock is read."""
     task, found = TASKS[title](), {}
+    most = 3 * task.steps
     for name in names:
         loss = recorded(task, OPTIMIZERS[name], folder / f"{title}-{name}.json")
         length = task.steps if name == BASELINE else round(0.4 * task.steps)
@@ -99,24 +101,23 @@ def search(title, names, folder):
             steps = [length]
             for seed in SEEDS:
                 at = functools.partial(loss, seed=seed, **settings)
-                steps.append(steps_needed(at, steps[-1], target))
+                steps.append(steps_needed(at, min(steps[-1], most), target, most))
             found[label] = name, settings, steps[1:]
     return found
 
 
 def clock(task, found):
-    """Each contestant's compilation time, and its time a step over a run of the length it needs."""
-    trainers = {name: trainer(task, OPTIMIZERS[name])[0] for name, _, _ in found.values()}
-    compiling = {
-        name: seconds(functools.partial(run, 1, 0, **START)) for name, run in trainers.items()
-    }
-    return {
-        label: (
-            seconds(functools.partial(trainers[name], steps[0], 0, **settings)) / steps[0],
-            compiling[name],
-        )
-        for label, (name, settings, steps) in found.items()
-    }
+    """For each contestant's first seed: time a step, compilation time, and both final losses."""
+    trainers, compiling, clocks = {}, {}, {}
+    for label, (name, settings, steps) in found.items():
+        if name not in trainers:
+            trainers[name] = trainer(task, OPTIMIZERS[name])
+            compiling[name] = seconds(functools.partial(trainers[name][0], 1, 0, **START))
+        (run, final_loss), started = trainers[name], time.perf_counter()
+        params = jax.block_until_ready(run(length := min(steps[0], 3 * task.steps), 0, **settings))
+        pace = (time.perf_counter() - started) / length
+        clocks[label] = pace, compiling[name], (final_loss(params, True), final_loss(params))
+    return clocks
 
 
 def plot(sooner, path):
@@ -149,13 +150,18 @@ def main():
 
     print_machine()
     columns = "task", "optimizer", "rate, b1, b2, decay", "steps", "seconds", "sooner", "compiling"
-    table("Time to the target: the mean and range of three seeds", *columns)
+    table(
+        "Time to the target: the median and range of three seeds",
+        *columns,
+        "training, held-out loss",
+    )
     sooner = {}
     for title, found in searches.items():
         clocks = clock(TASKS[title](), found)
         baseline = found[BASELINE][2][0] * clocks[BASELINE][0]
         for label, (_, settings, steps) in found.items():
-            (pace, compiling), lengths = clocks[label], (np.mean(steps), max(steps), min(steps))
+            pace, compiling, losses = clocks[label]
+            lengths = np.median(steps), max(steps), min(steps)
             ratios = sooner.setdefault(label, {})[title] = baseline / pace / np.array(lengths)
             row(
                 title,
@@ -165,10 +171,12 @@ def main():
                 f"{baseline / ratios[0]:.1f}",
                 f"{ratios[0]:.2f}",
                 f"{compiling:.0f} s",
+                "{:.3g}, {:.3g}".format(*losses),
             )
     for name in OPTIMIZERS:
-        mean = np.exp(np.log([ratios[0] for ratios in sooner[name].values()]).mean())
-        print(f"\n{name}: {mean:.2f} times sooner, geometric mean")
+        logs = np.log([ratios[0] for ratios in sooner[name].values()])
+        every, three = np.exp([logs.mean(), logs[:3].mean()])
+        print(f"\n{name}, geometric mean: {every:.2f} on all tasks, {three:.2f} on the first three")
     if options.plot:
         plot(sooner, options.plot)
 

@@ -66,9 +66,11 @@ def _taken_over(old: Tree, fresh: Tree) -> Tree:
     if not is_state(fresh):
         if not jax.tree.leaves(fresh):
             return fresh
-        if jax.tree.structure(fresh).num_nodes == 1:
+        if isinstance(fresh, jax.Array):
             return jnp.array(old, fresh.dtype)
-        children = lambda node: jax.tree.flatten(node, is_leaf=lambda part: part is not node)
+        children: Callable = lambda node: jax.tree.flatten(
+            node, is_leaf=lambda part: part is not node
+        )
         (parts, form), (fresh_parts, fresh_form) = children(old), children(fresh)
         if form != fresh_form:
             raise ValueError(f"the optimizers have different wrappers: {form} and {fresh_form}")

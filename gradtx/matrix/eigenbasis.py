@@ -20,6 +20,7 @@ from gradtx.matrix.factors import (
     Sides,
     adjoint,
     diagonal,
+    if_due,
     if_finite,
     in_turn,
     observe,
@@ -98,8 +99,8 @@ class Eigenbasis(Factored):
                 back = jax.tree.map(adjoint, factors[name]["bases"])
                 blocks = self._boosted(group.gather(updates), factors[name]["moments"])
                 group.scatter(transform(blocks, back), updates)
-            refresh = partial(_refresh, groups, magnitudes)
-            factors, buffers = jax.lax.cond(due, refresh, lambda *same: same, factors, buffers)
+            refresh = lambda state: _refresh(groups, magnitudes, *state)
+            factors, buffers = if_due(refresh, due, (factors, buffers))
             return updates, factors, buffers, due
 
         buffers = {k: step.read(k) for k in magnitudes}

@@ -1,6 +1,7 @@
 """Kronecker factors: moving averages of `G Gᵀ` and `Gᵀ G`, decomposed now and then."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from gradtx.core.leaves import Layout, real, storage, widen
 from gradtx.core.numerics import squared
 from gradtx.core.placement import device_count, spread
 from gradtx.core.rule import Buffers, Rule, Step
-from gradtx.core.settings import Scalar
+from gradtx.core.settings import Scalar, Tree
 from gradtx.linalg.vectors import matmul, nonzero
 from gradtx.matrix.views import Choices, Group, groups_of
 
@@ -43,6 +44,20 @@ def peaks(x: jax.Array) -> jax.Array:
 def if_finite(new: jax.Array, old: jax.Array) -> jax.Array:
     """Each matrix of `new`, or of `old` where a decomposition failed."""
     return jnp.where(jnp.isfinite(new).all(axis=(-2, -1), keepdims=True), new, old)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def if_due(refresh: Callable, due: jax.Array, state: Tree) -> Tree:
+    """`refresh(state)`, or `state`. `lax.cond` would copy it, and under `vmap` always refresh."""
+    once = lambda carry: (jnp.array(False), refresh(carry[1]))
+    return jax.lax.while_loop(lambda carry: carry[0], once, (due, state))[1]
+
+
+@if_due.defjvp
+def _if_due_jvp(refresh: Callable, primals: tuple, tangents: tuple) -> tuple:
+    # Such a loop has no reverse mode.
+    either = lambda state: jax.lax.cond(primals[0], refresh, lambda same: same, state)
+    return jax.jvp(either, primals[1:], tangents[1:])
 
 
 def in_turn(decompose: Callable, matrices: dict, *others: dict) -> dict:

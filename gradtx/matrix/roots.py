@@ -15,6 +15,7 @@ from gradtx.linalg.vectors import matmul, nonzero
 from gradtx.matrix.factors import (
     Factored,
     adjoint,
+    if_due,
     if_finite,
     in_turn,
     observe,
@@ -65,9 +66,9 @@ class InverseRoots(Factored):
         yield "inverse_roots", self.fresh_factors(layout, "roots")
         yield from super().init(layout)
 
-    def _refresh(self, factors: dict) -> dict:
-        # Eigenvalues below the rounding of the stored averages are noise.
-        eps = self.eps if self.dtype is None else jnp.maximum(self.eps, 2.0**-8)
+    @staticmethod
+    def _refresh(state: tuple[dict, Scalar]) -> tuple[dict, Scalar]:
+        factors, eps = state
 
         def root(moment: jax.Array, old: jax.Array, unit: jax.Array, power: jax.Array) -> tuple:
             new = _power(moment, eps, power) * nonzero(unit) ** (2 * power)
@@ -83,16 +84,18 @@ class InverseRoots(Factored):
         return {
             name: x | {"roots": {side: new for side, (new,) in found[name].items()}}
             for name, x in factors.items()
-        }
+        }, eps
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
         key, groups, due = self.claim_factors(step, "inverse_roots")
+        # Eigenvalues below the rounding of the stored averages are noise.
+        eps = jnp.maximum(self.eps, 0.0 if self.dtype is None else 2.0**-8)
 
         def precondition(numerators: Leaves, gradients: Leaves, old: dict, due: jax.Array) -> tuple:
             factors = {
                 k: observe(old[k], g.gather(gradients), self.weight) for k, g in groups.items()
             }
-            factors = jax.lax.cond(due, self._refresh, lambda same: same, factors)
+            factors = if_due(self._refresh, due, (factors, eps))[0]
             for name, group in groups.items():
                 group.scatter(
                     transform(group.gather(numerators), factors[name]["roots"]), numerators

@@ -148,9 +148,9 @@ class GroupLasso(Proximal):
     axis: int | tuple[int, ...] | None = dataclasses.field(metadata={"static": True})
     labels: tuple[int, ...] | None = dataclasses.field(metadata={"static": True})
 
-    def _summers(self, layout: Layout) -> list[Callable | None]:
-        """For each penalized leaf, a function that gives every entry the sum over its group."""
-        summers: list[Callable | None] = []
+    def _summers(self, layout: Layout) -> list[Any]:
+        """For each leaf, a function that gives every entry the sum over its group."""
+        summers: list[Callable] = []
         masks = layout.broadcast(True if self.mask is None else self.mask, "mask")
         for index, chosen in zip(layout.active, masks, strict=True):
             shape = np.shape(layout.leaves[index])
