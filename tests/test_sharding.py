@@ -72,9 +72,9 @@ def test_agrees_with_one_device_and_spreads_its_state(name, mesh):
         assert all(
             re.fullmatch(r"\d?", shape) for shape in re.findall(r"\[(.*?)\]", "".join(moved))
         )
-    # Of three blocks, padded to four, each device decomposes one.
+    # Of six factors, padded to eight, each device decomposes two.
     batches = re.findall(r"= \(?f32\[(\d+),16,16\].*lapack_s(?:geqrf|syevd)", program)
-    assert set(batches) == ({"1"} if name in ("soap", "shampoo") else set())
+    assert set(batches) == ({"2"} if name in ("soap", "shampoo") else set())
 
 
 def test_drivers_and_diagnostics(mesh):

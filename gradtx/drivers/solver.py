@@ -25,7 +25,7 @@ from gradtx.drivers.result import (
 )
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
-from gradtx.proximal.penalty import Penalty, safe_size
+from gradtx.proximal.penalty import Penalty, uniform
 from gradtx.second_order.models import dense_hessian, matrix_free
 from gradtx.second_order.objective import (
     Objective,
@@ -58,13 +58,15 @@ class Run(NamedTuple):
     status: jax.Array
     values: jax.Array | None
     path: Vector | None
-    envelope_size: jax.Array | None = None
+    envelope_sizes: Vector | None = None
 
 
 def solve(objective: Objective, plan: Plan, status: jax.Array) -> Run:
     """Minimize from the objective's own point. `status` is RUNNING unless the input is bad."""
     x = objective.space.point
-    first = objective.at(objective.project(plan.penalty.shrink(x, 0.0) if plan.penalty else x))
+    first = objective.at(
+        objective.project(plan.penalty.shrink(x, uniform(0.0, x)) if plan.penalty else x)
+    )
     start = _penalized(plan, first)
 
     def blank(x: jax.Array) -> jax.Array:
@@ -172,22 +174,22 @@ def _finish_on_envelope(objective: Objective, plan: Plan, start: Point, run: Run
     """Finish on a smooth loss with the same minima. One proximal step then restores the zeros."""
     penalty, space = plan.penalty, objective.space
     assert penalty
-    size = safe_size(objective, run.best)
-    envelope = lambda p: penalty.envelope(objective.loss, size, space.vector(p, "the parameters"))
+    sizes = penalty.safe_sizes(objective, run.best)
+    envelope = lambda p: penalty.envelope(objective.loss, sizes, space.vector(p, "the parameters"))
     smooth = Objective(space, envelope, Problem(objective.args, objective.bounds))
     smooth.eps = objective.eps
     end = _finish(smooth, plan, start, run._replace(best=smooth.at(run.best.x)))
 
-    x = penalty.shrink(v.add_scaled(end.best.x, -size, objective.at(end.best.x).gradient), size)
+    x = penalty.descend(end.best.x, objective.at(end.best.x).gradient, sizes)
     last = _penalized(plan, objective.at(x))
-    # If the loss has grown too sharp for `size`, the envelope lies below it and proves nothing.
+    # If the loss has grown too sharp for `sizes`, the envelope lies below it and proves nothing.
     margin = objective.eps**0.5 * (abs(last.value) + abs(start.value - last.value))
     sound = last.finite & (last.value <= end.best.value + margin + objective.resolution(margin))
     return end._replace(
         best=v.select(sound & (end.steps > run.steps), last, run.best),
         evaluations=end.evaluations + 3,
         status=jnp.where(~sound & (end.status == CONVERGED), SEARCH_FAILED, end.status),
-        envelope_size=size,
+        envelope_sizes=sizes,
     )
 
 

@@ -82,9 +82,11 @@ def _taken_over(old: Tree, fresh: Tree) -> Tree:
         raise ValueError(f"tx must keep Adam's buffers, 'mean' and 'rms', not {sorted(fresh)}")
     if len(found := _nodes(old, optax.ScaleByAdamState)) != 1:
         raise ValueError(f"expected the state of one Optax Adam, but found {len(found)}")
-    if _nodes(old, optax.MultiStepsState) or _nodes(found[0], optax.MaskedNode) != _nodes(
-        fresh["mean"], optax.MaskedNode
-    ):
+    masked = (
+        len(_nodes(found[0].mu, optax.MaskedNode)),
+        len(_nodes(fresh["mean"], optax.MaskedNode)),
+    )
+    if _nodes(old, optax.MultiStepsState) or masked[0] != masked[1]:
         raise ValueError("pass as tx the whole new optimizer, inside the same Optax wrappers")
 
     def convert(name: str, buffer: Tree, fn: Callable) -> Tree:

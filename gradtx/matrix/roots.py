@@ -88,13 +88,13 @@ class InverseRoots(Factored):
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
         key, groups, due = self.claim_factors(step, "inverse_roots")
-        # Eigenvalues below the rounding of the stored averages are noise.
-        eps = jnp.maximum(self.eps, 0.0 if self.dtype is None else 2.0**-8)
 
         def precondition(numerators: Leaves, gradients: Leaves, old: dict, due: jax.Array) -> tuple:
             factors = {
                 k: observe(old[k], g.gather(gradients), self.weight) for k, g in groups.items()
             }
+            # Eigenvalues below the rounding of the stored averages are noise.
+            eps = jnp.maximum(self.eps, 0.0 if self.dtype is None else 2.0**-8)
             factors = if_due(self._refresh, due, (factors, eps))[0]
             for name, group in groups.items():
                 group.scatter(

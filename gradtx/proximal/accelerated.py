@@ -12,7 +12,7 @@ from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.transformation import recipe, rule_of
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space
-from gradtx.proximal.penalty import Penalty, natural_size
+from gradtx.proximal.penalty import Penalty, natural_size, uniform
 from gradtx.proximal.stages import Proximal
 from gradtx.second_order.objective import Objective, Point, Search, fresh_vector
 
@@ -51,7 +51,7 @@ class Accelerated(Search):
             # So the loss is only ever evaluated at points that a projection allows.
             ahead = v.add_scaled(start.x, momentum, old["move"])
             slope = v.add_scaled(start.gradient, momentum, old["gradient_change"])
-            z = penalty.shrink(v.add_scaled(ahead, -size, slope), size)
+            z = penalty.descend(ahead, slope, uniform(size, ahead))
             end = objective.at(objective.project(z))
 
             correction, move = v.difference(end.x, ahead), v.difference(end.x, start.x)
@@ -76,7 +76,9 @@ class Accelerated(Search):
                 good | (trial.evaluations >= 60),
             )
 
-        size = jnp.where(old["step_size"] > 0, 1.05 * old["step_size"], natural_size(start))
+        size = jnp.where(
+            old["step_size"] > 0, 1.05 * old["step_size"], natural_size(start.x, start.gradient)
+        )
         momentum = old["streak"] / (old["streak"] + 3)
         first = _Trial(start, size, momentum, jnp.array(False), jnp.int32(0), hopeless)
         last = jax.lax.while_loop(lambda trial: ~trial.done, attempt, first)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from optax.projections import projection_box
 
 from gradtx.core.leaves import cast
@@ -17,6 +18,7 @@ from gradtx.linalg.lanczos import top_eigenpair
 from gradtx.linalg.vectors import Space, Vector
 from gradtx.proximal.gain import Gain
 from gradtx.proximal.stages import Projection, Proximal
+from gradtx.second_order.models import equilibrate
 from gradtx.second_order.objective import Objective, Point
 
 
@@ -32,23 +34,53 @@ class Penalty:
         total = sum(rule.value(self.space.join(x), self.space.layout) for rule in self.rules)
         return cast(total, v.dtype_of(x))
 
-    def shrink(self, x: Vector, size: Scalar) -> Vector:
+    def shrink(self, x: Vector, sizes: Vector) -> Vector:
+        """The proximal map. `sizes` has a step size for each leaf or, if `in_any_units`, entry."""
         leaves = self.space.join(x)
-        gain = Gain.uniform(size, leaves)
+        gain = Gain([size.real for size in self.space.join(sizes)])
         for rule in self.rules:
             leaves, gain = rule.shrink(leaves, gain, self.space.layout)
         return self.space.split(leaves)
 
-    def envelope(self, loss: Loss, size: Scalar, x: Vector) -> jax.Array:
+    @property
+    def in_any_units(self) -> bool:
+        euclidean = any(isinstance(rule, Projection) and not rule.is_box for rule in self.rules)
+        return not euclidean and not any(map(jnp.iscomplexobj, self.space.layout.trainable))
+
+    def descend(self, x: Vector, gradient: Vector, sizes: Vector) -> Vector:
+        return self.shrink(v.each(lambda a, g, size: a - size * g, x, gradient, sizes), sizes)
+
+    def envelope(self, loss: Loss, sizes: Vector, x: Vector) -> jax.Array:
         """The forward-backward envelope of Patrinos and Bemporad.
 
-        It has a continuous gradient, and the same minima as the loss plus the penalty if `size` is
-        below the inverse of the loss's sharpness.
+        It has a continuous gradient, and the same minima as the loss plus the penalty if gradient
+        steps of these `sizes` do not overshoot.
         """
         value, gradient = jax.value_and_grad(loss)(x)
-        z = self.shrink(v.add_scaled(x, -size, gradient), size)
+        z = self.descend(x, gradient, sizes)
         move = v.difference(z, x)
-        return value + v.dot(v.add_scaled(gradient, 0.5 / size, move), move) + self.value(z)
+        slope = v.each(lambda g, d, size: g + d / size / 2, gradient, move, sizes)
+        return value + v.dot(slope, move) + self.value(z)
+
+    def safe_sizes(self, objective: Objective, point: Point) -> Vector:
+        """Step sizes for the envelope near `point`.
+
+        They follow each entry's curvature. With one size for all, a soft entry's kink would be
+        smoothed over too short a stretch for Newton's method.
+        """
+        product, units = objective.hessian(point.x), uniform(1.0, point.x)
+        if self.in_any_units:
+            units = equilibrate(point, product)
+        divided = lambda u: v.each(jnp.divide, u, units)
+        scaled = lambda u: divided(product(divided(u)))
+        top = top_eigenpair(scaled, v.scattered(point.x), 0.5, 12, min_products=4)
+        natural = natural_size(v.each(jnp.multiply, point.x, units), divided(point.gradient))
+        size = 1 / (1.5 * (abs(top.value) + top.error) + 1 / natural)
+        return v.each(lambda unit: size / unit / unit, units)
+
+
+def uniform(size: Scalar, x: Vector) -> Vector:
+    return [cast(size, leaf.dtype) for leaf in x]
 
 
 def penalty_of(method: Rule | None, space: Space, bounds: Any) -> Penalty | None:
@@ -64,12 +96,6 @@ def penalty_of(method: Rule | None, space: Space, bounds: Any) -> Penalty | None
     return Penalty(rules, space)
 
 
-def natural_size(point: Point) -> jax.Array:
+def natural_size(x: Vector, gradient: Vector) -> jax.Array:
     """The step size at which the gradient moves the parameters by their own magnitude."""
-    return v.nonzero(v.peak(point.x)) / v.nonzero(v.peak(point.gradient))
-
-
-def safe_size(objective: Objective, point: Point) -> jax.Array:
-    """A step size for the envelope near `point`."""
-    top = top_eigenpair(objective.hessian(point.x), v.scattered(point.x), 0.5, 12, min_products=4)
-    return 1 / (2 * (abs(top.value) + top.error) + 1 / natural_size(point))
+    return v.nonzero(v.peak(x)) / v.nonzero(v.peak(gradient))

@@ -189,7 +189,7 @@ def matrix_free(
     scale, eps = v.each(jnp.ones_like, point.x), v.epsilon(*point.x)
     multiply = product
     if precondition is None:
-        scale = _equilibrate(point, product)
+        scale = equilibrate(point, product)
 
         def multiply(u: Vector) -> Vector:
             # Rounding must not pass for negative curvature in a singular Hessian.
@@ -210,7 +210,7 @@ def matrix_free(
     return Curvature(product, scale, model)
 
 
-def _equilibrate(point: Point, product: Product, rounds: int = 4, probes: int = 4) -> Vector:
+def equilibrate(point: Point, product: Product, rounds: int = 4, probes: int = 4) -> Vector:
     """Ruiz's iteration, which gives all rows the same norm, on sampled norms."""
 
     def improve(index: jax.Array, scale: Vector) -> Vector:

@@ -4,6 +4,7 @@ import inspect
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -50,7 +51,12 @@ def test_takes_optax_arguments(name):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("rate", [0.01, optax.warmup_cosine_decay_schedule(0, 0.02, 20, 300)])
+def schedule(count):
+    # Of an int32 it would be float32, which two programs may round differently.
+    return optax.warmup_cosine_decay_schedule(0, 0.02, 20, 300)(jnp.float64(count))
+
+
+@pytest.mark.parametrize("rate", [0.01, schedule])
 @pytest.mark.parametrize(("name", "settings"), CASES)
 def test_agrees_with_optax(name, settings, rate):
     rng = np.random.default_rng(0)
