@@ -125,8 +125,9 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
     # A search that fails resets its method and deserves one more try. Other methods may just be
     # turning round.
     patience, slack = 2 if recorded(state) else 10, 1.0
-    if plan.automatic and v.size(run.best.x) <= DENSE_LIMIT:
-        patience, slack = 1, objective.eps**-0.25
+    if v.size(run.best.x) <= DENSE_LIMIT and (plan.automatic or plan.penalty):
+        # Dense Newton steps gain the last digits sooner.
+        patience, slack = (3, objective.eps**-0.5) if plan.penalty else (1, objective.eps**-0.25)
 
     def loss(params: Tree) -> jax.Array:
         return objective.loss(objective.project(space.vector(params, "the parameters")))
