@@ -101,12 +101,13 @@ def _linen(tx, library, params, gradient):
 def _nnx(tx, library, params, gradient):
     model = nnx.Dict({name: nnx.Dict(jax.tree.map(nnx.Param, x)) for name, x in params.items()})
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    fixed = jax.tree.map(jnp.copy, nnx.as_pure(nnx.state(model)))
+    fixed = jax.tree.map(jnp.copy, nnx.state(model))
+    form = jax.tree.structure(fixed)
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer, grads):
         grads, extras = gradient(nnx.as_pure(nnx.state(model)), grads)
-        optimizer.update(model, grads, **extras)
+        optimizer.update(model, jax.tree.unflatten(form, jax.tree.leaves(grads)), **extras)
 
     return lambda: (step(model, optimizer, fixed), optimizer.step[...])
 

@@ -57,8 +57,10 @@ def trust_step(
 
         length = proposal.length
         kept = jnp.where(jnp.isinf(old.radius), length, old.radius)
-        radius = jnp.where(agreement > 0.75, jnp.maximum(kept, 2 * length), kept)
-        radius = jnp.where(accepted & (agreement > 0.25), radius, length / 4)
+        # What bounds cut off counts against the radius. A shorter step turns toward the gradient.
+        merit = agreement * promised / proposal.decrease if objective.bounds else agreement
+        radius = jnp.where(merit > 0.75, jnp.maximum(kept, 2 * length), kept)
+        radius = jnp.where(accepted & (merit > 0.25), radius, length / 4)
         exhausted = v.equal(point.x, start.x) | ~(proposal.decrease > resolution / 100)
         exhausted |= hidden & (agreement > 0.25)
 
@@ -113,21 +115,21 @@ def _corrected(
 def _within_bounds(
     objective: Objective, start: Point, curvature: Curvature, proposal: Proposal
 ) -> tuple[Vector, jax.Array]:
-    """The step cut at the first bound or bent along all of them, whichever the model prefers."""
+    """The step cut at the first bound or bent along more of them, whichever the model prefers."""
     x, step = start.x, proposal.step
     bent = v.difference(objective.project(v.add_scaled(x, 1, step)), x)
     inside = v.each(lambda s, a, b: jnp.where((b == 0) | (a + s == a + b), 1, b / s), step, x, bent)
     # A little further, so that the entry lands on its bound and not an ulp short of it.
     share = jnp.minimum(v.least(inside) * (1 + objective.eps**0.5), 1)
-    cut = v.difference(objective.project(v.add_scaled(x, share, step)), x)
 
-    def decrease(s: Vector) -> jax.Array:
+    def decrease(share: jax.Array) -> jax.Array:
+        s = v.difference(objective.project(v.add_scaled(x, share, step)), x)
         slope = v.add_scaled(objective.projected_gradient(start), 0.5, curvature.product(s))
         return -v.dot(s, slope)
 
-    by_bending, by_cutting = decrease(bent), decrease(cut)
-    chosen = v.select(by_bending >= by_cutting, step, v.scaled(share, step))
-    return chosen, jnp.maximum(by_bending, by_cutting)
+    shares = jnp.maximum(jnp.array([1, 0.3, 0.1, 0.01, 0], share.dtype), share)
+    decreases = jax.lax.map(decrease, shares)
+    return v.scaled(shares[decreases.argmax()], step), decreases.max()
 
 
 class TrustRegion(Search):
