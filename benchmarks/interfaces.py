@@ -104,7 +104,7 @@ def _nnx(tx, library, params, gradient):
     fixed = jax.tree.map(jnp.copy, nnx.state(model))
     form = jax.tree.structure(fixed)
 
-    @nnx.jit(donate_argnums=(0, 1))
+    @nnx.jit
     def step(model, optimizer, grads):
         grads, extras = gradient(nnx.as_pure(nnx.state(model)), grads)
         optimizer.update(model, jax.tree.unflatten(form, jax.tree.leaves(grads)), **extras)
