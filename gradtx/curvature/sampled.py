@@ -1,5 +1,6 @@
 """Estimates from random probes and random batches. Errors are four standard errors or more."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
@@ -18,19 +19,27 @@ from gradtx.linalg.vectors import Vector
 Samples = Annotated[int, Interval(4, integer=True)]
 
 
-def _mean(sample: Callable[[jax.Array], Vector], count: int) -> tuple[Vector, Vector]:
-    """The mean of `sample(0), sample(1), ...` and its error, by Welford's update."""
+def _mean(
+    sample: Callable[[jax.Array], Vector], count: int, most: int = 1
+) -> tuple[Vector, Vector]:
+    """The mean of `sample(0), sample(1), ...` and its error, with up to `most` taken at once."""
+    at_once = math.gcd(count, most)
 
     def add(index: jax.Array, carry: tuple) -> tuple:
-        mean, spread = carry
-        gap = v.difference(sample(index), mean)
+        # Welford's update.
+        mean, spread = carry[:2]
+        gap = v.difference([rows[index % at_once] for rows in carry[2]], mean)
         weight = jnp.sqrt(index / (index + 1))
-        return v.add_scaled(mean, 1 / (index + 1), gap), v.each(
-            lambda s, d: jnp.hypot(s, weight * d), spread, gap
-        )
+        spread = v.each(lambda s, d: jnp.hypot(s, weight * d), spread, gap)
+        return v.add_scaled(mean, 1 / (index + 1), gap), spread, carry[2]
+
+    def add_several(turn: jax.Array, carry: tuple) -> tuple:
+        first = turn * at_once
+        several = jax.vmap(sample)(first + jnp.arange(at_once))
+        return jax.lax.fori_loop(0, at_once, lambda i, c: add(first + i, c), (*carry, several))[:2]
 
     zeros = v.zeros_like(jax.eval_shape(sample, 0))
-    mean, spread = jax.lax.fori_loop(0, count, add, (zeros, zeros))
+    mean, spread = jax.lax.fori_loop(0, count // at_once, add_several, (zeros, zeros))
     # Few samples know their own spread poorly (Student's t), and squares are skewed, so that a low
     # mean comes with a low spread (the Cornish-Fisher term for a skewness of 2).
     width = 4 + max(16 / (count - 3), 11 / count**0.5)
@@ -52,7 +61,8 @@ def _diagonal(local: Local, samples: int, reduce: Callable[[Vector], Vector]) ->
         signs = v.each(lambda x: jnp.copysign(1, x), local.random(index))
         return reduce(v.each(jnp.multiply, signs, local.product(signs)))
 
-    return _estimate(local, *_mean(sample, samples))
+    # A small model's products are too short to keep a processor busy one by one.
+    return _estimate(local, *_mean(sample, samples, 16 if local.n <= 100_000 else 1))
 
 
 def trace_of(local: Local, samples: int) -> Estimate:
