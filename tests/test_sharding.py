@@ -77,6 +77,19 @@ def test_agrees_with_one_device_and_spreads_its_state(name, mesh):
     assert set(batches) == ({"2"} if name in ("soap", "shampoo") else set())
 
 
+def test_cutting_a_leaf_into_blocks_gathers_nothing(mesh):
+    tx = gx.soap(0.01, eps=1e-3, matrices=gx.Matrix(max_size=8))
+    step = jax.jit(step_on(loss, tx))
+    alone = step(*step(start(), tx.init(start())))[0]
+    with jax.set_mesh(mesh):
+        params = place(start(), mesh)
+        carry = step(params, jax.jit(tx.init)(params))
+        program = step.lower(*carry).compile()
+        chex.assert_trees_all_close(*jax.device_get((program(*carry)[0], alone)), atol=1e-3)
+    gathered = re.findall(r"= f32\[([\d,]+)\]\S* all-gather", program.as_text())
+    assert all(np.prod(list(map(int, shape.split(",")))) < 256 for shape in gathered)
+
+
 def test_drivers_and_diagnostics(mesh):
     data = np.float32(np.random.default_rng(1).normal(1, 0.1, size=(64, 16)))
     fun = lambda params, x: loss(jax.tree.map(lambda p: p * x.mean(), params))

@@ -112,31 +112,31 @@ class View(NamedTuple):
         Going by way of it takes a few all-to-alls, where the direct way gathers the whole leaf.
         """
         count, blocks = device_count(near), self.lying.blocks
-        return next((axis for axis in (1, 2) if count > 1 and blocks[axis] % count == 0), None)
+        is_cut = count > 1 and self.blocks != self.whole
+        return next((axis for axis in (1, 2) if is_cut and blocks[axis] % count == 0), None)
 
-    def _stations(self, near: jax.Array) -> list[Callable]:
-        """Each takes the lying matrix, in any shape, and shards it for the next."""
-        axis, (count, rows, columns) = self.route(near), self.lying
-        if axis is None or self.blocks == self.whole:
-            return []
-        grid = count, *rows[:2], *columns[:2]
-        return [
-            lambda x: spread(x.reshape(self.lying.whole), near, 3 - axis),
-            lambda x: spread(x.reshape(grid), near, 2 * axis),
-        ]
+    def _stations(self, near: jax.Array) -> list[tuple[tuple[int, ...], int]]:
+        """The shapes that the lying matrix takes on that route, and the axis that is sharded."""
+        (count, rows, columns), whole = self.lying, self.lying.whole
+        by_rows, by_columns = (count, *rows[:2], whole[2]), (*whole[:2], *columns[:2])
+        return {
+            1: [(whole, 2), (by_rows, 3), (by_rows, 2)],
+            2: [(whole, 1), (by_columns, 1), (by_columns, 3)],
+            None: [],
+        }[self.route(near)]
 
     def cut(self, leaf: jax.Array) -> jax.Array:
         x, (count, rows, columns) = leaf.reshape(self.whole), self.lying
         x = x.mT if self.is_tall else x
-        for station in self._stations(leaf):
-            x = station(x)
+        for shape, axis in self._stations(leaf):
+            x = spread(x.reshape(shape), leaf, axis)
         return x.reshape(count, *rows[:2], *columns[:2]).swapaxes(2, 3).reshape(self.lying.blocks)
 
     def join(self, blocks: jax.Array, like: jax.Array) -> jax.Array:
         count, rows, columns = self.lying
         x = blocks.reshape(count, rows.blocks, columns.blocks, *blocks.shape[1:]).swapaxes(2, 3)
-        for station in reversed(self._stations(like)):
-            x = station(x)
+        for shape, axis in reversed(self._stations(like)):
+            x = spread(x.reshape(shape), like, axis)
         x = x.reshape(self.lying.whole)
         return (x.mT if self.is_tall else x).reshape(like.shape)
 
