@@ -74,7 +74,9 @@ from gradtx.matrix.orthogonal import orthogonalize
 from gradtx.matrix.roots import scale_by_inverse_roots
 from gradtx.matrix.views import Matrix, on_matrices
 from gradtx.proximal.accelerated import proximal_gradient
-from gradtx.proximal.stages import project, prox_elastic_net, prox_group_lasso, prox_l1
+from gradtx.proximal.groups import prox_group_lasso
+from gradtx.proximal.projection import project
+from gradtx.proximal.stages import prox_elastic_net, prox_l1
 from gradtx.second_order.line_search import backtracking_search, wolfe_search
 from gradtx.second_order.newton import newton, newton_cg, scale_by_newton
 from gradtx.second_order.objective import value_and_grad_from_state, with_loss

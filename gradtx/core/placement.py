@@ -60,7 +60,7 @@ def device_count(x: Any) -> int:
 
 
 def spread(x: jax.Array, near: Any, only: int | None = None) -> jax.Array:
-    """Shard `x` over the mesh of `near`, each mesh axis on the first axis that it divides.
+    """Shard `x` over the mesh of `near`: on axis 0 if that divides, or else on the last that does.
 
     `only` names the one axis of `x` to consider.
     """
@@ -68,10 +68,9 @@ def spread(x: jax.Array, near: Any, only: int | None = None) -> jax.Array:
         return x
     mesh, axes = _mesh_of(near)
     left, spec = list(x.shape), [() for _ in x.shape]
+    candidates = [0, *range(x.ndim - 1, 0, -1)] if only is None else [only]
     for name in axes:
-        if fits := [
-            i for i, n in enumerate(left) if n % mesh.shape[name] == 0 and only in (None, i)
-        ]:
+        if fits := [i for i in candidates if left[i] % mesh.shape[name] == 0]:
             left[fits[0]] //= mesh.shape[name]
             spec[fits[0]] += (name,)  # type: ignore[assignment]
     place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint

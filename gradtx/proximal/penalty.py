@@ -17,7 +17,8 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import top_eigenpair
 from gradtx.linalg.vectors import Space, Vector
 from gradtx.proximal.gain import Gain
-from gradtx.proximal.stages import Projection, Proximal
+from gradtx.proximal.projection import Projection
+from gradtx.proximal.stages import Proximal
 from gradtx.second_order.models import equilibrate
 from gradtx.second_order.objective import Objective, Point
 
