@@ -13,6 +13,7 @@ from gradtx.core.calling import Form, compiled
 from gradtx.core.data import as_arguments, as_start
 from gradtx.core.label import Label
 from gradtx.core.leaves import Layout, is_narrow
+from gradtx.core.rule import Rule
 from gradtx.core.runner import Runner
 from gradtx.core.settings import Interval, Tree
 from gradtx.core.transformation import rule_of
@@ -167,24 +168,8 @@ def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Re
         objective = Objective(
             at, lambda p: reduce(of_params(p)), Problem(inputs.args, inputs.bounds)
         )
-        chosen, penalty = method.fill({True: inputs.settings}), penalty_in(inputs)
-        small = v.size(at.point) <= DENSE_LIMIT
-        default = (
-            levenberg_marquardt(of_params) if options.squares else bfgs() if small else lbfgs()
-        )
-        # A short run is all the method's. A long one leaves room for Newton's method to take over.
-        share = options.max_steps // (3 if small and not options.squares else 2)
-        plan = Plan(
-            Runner(chosen or rule_of(default)),
-            options.max_steps,
-            options.max_steps
-            if chosen and not penalty
-            else min(options.max_steps, max(share, 200)),
-            not chosen,
-            penalty,
-            options.history,
-            bar.report if bar else None,
-        )
+        chosen = method.fill({True: inputs.settings})
+        plan = _plan(chosen, penalty_in(inputs), of_params, v.size(at.point), options, bar)
         return solve(objective, plan, inputs.status)
 
     def loss_near(run: Run, output: Output, inputs: Inputs) -> Loss:
@@ -221,3 +206,27 @@ def _half_sum_of_squares(residuals: Tree) -> jax.Array:
     if not v.size(vector):
         raise ValueError("the function returned no residuals")
     return v.dot(vector, vector) / 2
+
+
+def _plan(
+    chosen: Rule | None,
+    penalty: Penalty | None,
+    residuals: Callable,
+    size: int,
+    options: _Options,
+    bar: Bar | None,
+) -> Plan:
+    small, steps = size <= DENSE_LIMIT, options.max_steps
+    default = levenberg_marquardt(residuals) if options.squares else bfgs() if small else lbfgs()
+    if penalty or not chosen:
+        # A short run is all the method's. A long one leaves room for Newton's method to take over.
+        steps = min(steps, max(steps // (3 if small and not options.squares else 2), 200))
+    return Plan(
+        method=Runner(chosen or rule_of(default)),
+        max_steps=options.max_steps,
+        method_steps=steps,
+        automatic=not chosen,
+        penalty=penalty,
+        history=options.history,
+        report=bar.report if bar else None,
+    )

@@ -133,7 +133,8 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
         return objective.loss(objective.project(space.vector(params, "the parameters")))
 
     # Optax's line searches refuse a keyword argument that they do not know.
-    loss.problem = Problem(objective.args, objective.bounds)  # type: ignore[attr-defined]
+    problem = Problem(objective.args, objective.bounds, not plan.penalty)
+    loss.problem = problem  # type: ignore[attr-defined]
 
     def step(carry: tuple) -> tuple:
         run, old, state, idle = carry

@@ -13,7 +13,7 @@ from gradtx.core.transformation import recipe, rule_of
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space
 from gradtx.proximal.penalty import Penalty, natural_size, uniform
-from gradtx.proximal.stages import Proximal
+from gradtx.proximal.stages import Proximal, check_seen
 from gradtx.second_order.objective import Objective, Point, Search, fresh_vector
 
 
@@ -41,6 +41,7 @@ class Accelerated(Search):
     def search(
         self, updates: Leaves, step: Step, objective: Objective, start: Point, hopeless: jax.Array
     ) -> tuple[Point, jax.Array]:
+        check_seen(step)
         key, penalty = step.claim("acceleration"), Penalty(self.penalties, objective.space)
         old, total = step.state[key], start.value + penalty.value(start.x)
         noise = 4 * (objective.resolution(start.value) + objective.resolution(total))

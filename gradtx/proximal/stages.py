@@ -12,8 +12,17 @@ from gradtx.core.rule import Rule, Step, check_broadcast, map_leaves
 from gradtx.core.settings import Interval, Mask, Rate, Scalar, scheduled
 from gradtx.core.transformation import Transformation, recipe
 from gradtx.proximal.gain import Gain
+from gradtx.second_order.objective import problem_of
 
 StepSize = Annotated[Scalar | Callable | None, Interval(0, schedule=True, optional=True)]
+
+
+def check_seen(step: Step) -> None:
+    if problem_of(step).loss_alone:
+        raise ValueError(
+            "minimize cannot see a penalty inside an Optax wrapper, and would leave it out: "
+            "join the stages with gradtx.chain"
+        )
 
 
 class Proximal(Rule):
@@ -36,6 +45,7 @@ class Proximal(Rule):
         )
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
+        check_seen(step)
         params, layout = step.params("a proximal stage"), step.layout
         # Narrow parameters stand for themselves plus what rounding has held back.
         held = layout.flatten(step.state.get("remainder", layout.place([None] * len(params))), "it")

@@ -36,6 +36,11 @@ class Problem(NamedTuple):
 
     args: tuple = ()
     bounds: tuple[Vector, Vector] | None = None
+    loss_alone: bool = False  # The driver will finish on the loss, and knows of no penalty.
+
+
+def problem_of(step: Step) -> Problem:
+    return getattr(step.extras.get("value_fn"), "problem", Problem())
 
 
 class Objective:

@@ -16,7 +16,7 @@ from gradtx.first_order.scaling import scale
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector, matmul
 from gradtx.second_order.line_search import wolfe_search
-from gradtx.second_order.objective import Problem, fresh_vector, unblocked
+from gradtx.second_order.objective import fresh_vector, problem_of, unblocked
 
 BFGS_LIMIT = 10_000
 
@@ -82,7 +82,7 @@ class QuasiNewton(Rule):
         if not space.point:
             return updates
         old, x, gradient = step.state[key], space.point, space.split(updates)
-        bounds = getattr(step.extras.get("value_fn"), "problem", Problem()).bounds
+        bounds = problem_of(step).bounds
         if not bounds:
             direction, step.state[key] = self.learn(old, _Secant.since(old, x, gradient), gradient)
             return space.join(direction)

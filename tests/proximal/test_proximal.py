@@ -135,6 +135,12 @@ def test_minimize_counts_the_penalty_of_any_chain_and_keeps_bounds(x64):
     assert_same_with_zeros(result.params, Lasso(0.01, positive=True, **EXACT).fit(X, Y).coef_, 1e-8)
 
 
+def test_minimize_refuses_a_penalty_that_it_cannot_see():
+    method = optax.chain(optax.sgd(0.1), gx.prox_l1(0.05, step_size=0.1))
+    with pytest.raises(ValueError, match="inside an Optax wrapper"):
+        gx.minimize(squares, np.zeros(10), method=method)
+
+
 def test_a_loss_that_is_not_quadratic_on_the_simplex():
     costs = jnp.array([1.0, 2.0, 0.5, 4.0])
     method = gx.proximal_gradient(gx.project(projections.projection_simplex))
