@@ -86,7 +86,9 @@ def _shrink_groups(z: jax.Array, threshold: jax.Array, total: Callable) -> jax.A
         width = jnp.maximum(r + threshold, 1e-12)
         shares = (size / width) ** 2
         square = total(shares)
-        return jnp.maximum(r + (sqrt(square) - 1) * square / nonzero(total(shares / width)), 0)
+        # In a loop, a second derivative loses the rule that keeps `sqrt` finite at 0.
+        excess = jnp.sqrt(nonzero(square)) - 1
+        return jnp.maximum(r + excess * square / nonzero(total(shares / width)), 0)
 
     r = jax.lax.fori_loop(0, 16, improve, jnp.maximum(length - sqrt(total(threshold**2)), 0))
     return jnp.where(threshold == 0, z, z * (r / nonzero(r + threshold)))
