@@ -138,7 +138,7 @@ def test_minimize_counts_the_penalty_of_any_chain_and_keeps_bounds(x64):
 def test_minimize_refuses_a_penalty_that_it_cannot_see():
     method = optax.chain(optax.sgd(0.1), gx.prox_l1(0.05, step_size=0.1))
     with pytest.raises(ValueError, match="inside an Optax wrapper"):
-        gx.minimize(squares, np.zeros(10), method=method)
+        gx.minimize(jnp.cosh, 1.0, method=method)
 
 
 def test_a_loss_that_is_not_quadratic_on_the_simplex():
