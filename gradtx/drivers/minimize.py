@@ -174,7 +174,8 @@ def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Re
 
     def loss_near(run: Run, output: Output, inputs: Inputs) -> Loss:
         loss, penalty = lambda x: reduce(output(x)), penalty_in(inputs)
-        return functools.partial(penalty.envelope, loss, run.envelope_sizes) if penalty else loss
+        sizes = run.envelope_sizes
+        return functools.partial(penalty.envelope, loss, sizes) if penalty and sizes else loss
 
     inputs = Inputs(settings, bounds, space.point, args, status)
     penalty = penalty_in(inputs)
