@@ -2,18 +2,20 @@
 
 import contextlib
 import dis
+import enum
 import functools
 import gc
 import types
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
+from gradtx.core.leaves import leaf_types
 from gradtx.core.settings import Tree
 
 _CACHE_SIZE = 64
@@ -36,16 +38,30 @@ def hashable(leaf: Any) -> Hashable:
 class Form:
     """What is left of a tree without its data: the static part of a compiled call."""
 
-    def __init__(self, treedef: Any, leaves: list, kind_of: Callable[[Any], Any]) -> None:
-        self._treedef = treedef
-        self._slots = [(kind, None) if (kind := kind_of(x)) else (None, x) for x in leaves]
-        self._key = treedef, tuple(kind or (type(x), hashable(x)) for kind, x in self._slots)
+    def __init__(self, treedef: Any, slots: list[tuple[int | None, Any]]) -> None:
+        self._treedef, self._slots = treedef, slots
+        self._key = treedef, tuple((kind, type(x), hashable(x)) for kind, x in slots)
 
-    def fill(self, data: dict) -> Tree:
+    @classmethod
+    def split(cls, tree: Tree, *kinds: Any, is_leaf: Callable | None = None) -> tuple[Any, ...]:
+        """The tree's form, then a list of its leaves for each of the types in `kinds`."""
+        leaves, treedef = jax.tree.flatten(tree, is_leaf)
+        data: list[list] = [[] for _ in kinds]
+        slots: list[tuple[int | None, Any]] = []
+        for leaf in leaves:
+            kind = next((i for i, types in enumerate(kinds) if isinstance(leaf, types)), None)
+            if kind is None or isinstance(leaf, bool | enum.Enum):
+                slots.append((None, leaf))
+            else:
+                slots.append((kind, None))
+                data[kind].append(leaf)
+        return cls(treedef, slots), *data
+
+    def fill(self, *data: Iterable) -> Tree:
         """The tree again, from its leaves of each kind."""
-        sources = {kind: iter(leaves) for kind, leaves in data.items()}
+        sources = list(map(iter, data))
         return self._treedef.unflatten(
-            next(sources[kind]) if kind else x for kind, x in self._slots
+            x if kind is None else next(sources[kind]) for kind, x in self._slots
         )
 
     def __hash__(self) -> int:
@@ -59,10 +75,12 @@ def is_transformation(node: Any) -> bool:
     return isinstance(node, optax.GradientTransformation)
 
 
-def _is_data(leaf: Any) -> bool:
-    return (
-        isinstance(leaf, jax.Array | np.ndarray | np.number | float | complex) or type(leaf) is int
-    )
+_DATA = jax.Array | np.ndarray | np.number | int | float | complex
+
+
+@functools.cache
+def _is_data(kind: type) -> bool:
+    return issubclass(kind, _DATA | jax.core.Tracer) and not issubclass(kind, bool | enum.Enum)
 
 
 def compiled(body: Callable, functions: tuple, settings: tuple) -> Callable[[Tree], Any]:
@@ -89,8 +107,8 @@ class _Compiled:
     def __init__(self, body: Callable, functions: tuple, settings: tuple) -> None:
         self.surroundings: list = []
 
-        def run(arrays: list, form: Form) -> Any:
-            result = body(*functions, *settings, form.fill({True: arrays}))
+        def run(data: Tree, form: Form | None) -> Any:
+            result = body(*functions, *settings, form.fill(data) if form else data)
             # Taken after tracing, so that a function which counts its own calls is not new.
             self.surroundings = _surroundings(functions)
             return result
@@ -98,8 +116,10 @@ class _Compiled:
         self._run = jax.jit(run, static_argnums=1)
 
     def __call__(self, data: Tree) -> Any:
-        leaves, treedef = jax.tree.flatten(data, is_leaf=is_transformation)
-        return self._run(list(filter(_is_data, leaves)), Form(treedef, leaves, _is_data))
+        if all(map(_is_data, leaf_types(data))):
+            return self._run(data, None)
+        form, arrays = Form.split(data, _DATA, is_leaf=is_transformation)
+        return self._run(arrays, form)
 
 
 def _surroundings(functions: tuple) -> list:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gradtx.core.leaves import is_trainable
+from gradtx.core.leaves import is_trainable, leaf_types
 from gradtx.core.placement import rows_of
 from gradtx.core.settings import Tree
 
@@ -26,8 +26,16 @@ def is_number_list(node: Any) -> bool:
     return bool(_list_shape(node))
 
 
+def _only_arrays(tree: Tree) -> bool:
+    return all(
+        hasattr(kind, "shape") and not issubclass(kind, np.generic) for kind in leaf_types(tree)
+    )
+
+
 def as_arrays(tree: Tree) -> Tree:
     """Turn each list of numbers in `tree` into an array."""
+    if _only_arrays(tree):
+        return tree
     convert = lambda x: np.asarray(x) if type(x) is list else x
     return jax.tree.map(convert, tree, is_leaf=lambda x: is_number_list(x) or hasattr(x, "init"))
 
@@ -45,10 +53,10 @@ def is_typed_array(node: Any) -> bool:
 
 def as_start(params: Tree) -> Tree:
     """Numbers and lists of them become float arrays. So do integer arrays, if there is no other."""
-    if isinstance(params, jax.Array) and is_trainable(params):
-        return params
     if isinstance(params, tuple) and hasattr(params, "params") and hasattr(params, "status"):
         raise TypeError("expected parameters, not the result of a run: pass result.params")
+    if _only_arrays(params) and any(map(is_trainable, jax.tree.leaves(params))):
+        return params
 
     def convert(node: Any) -> Any:
         if is_typed_array(node) or type(node) is int:
@@ -74,16 +82,14 @@ def is_batched(leaf: Any) -> bool:
 
 def count_examples(data: Tree) -> int:
     """The length of the first axis, which all the arrays in `data` must share."""
-    lengths = {
-        jax.tree_util.keystr(path): len(leaf)
-        for path, leaf in jax.tree.leaves_with_path(data)
-        if is_batched(leaf)
-    }
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"the data's arrays have unequal lengths: {lengths}")
-    if not any(lengths.values()):
+    lengths = {len(leaf) for leaf in jax.tree.leaves(data) if is_batched(leaf)}
+    if len(lengths) > 1:
+        leaves = jax.tree.leaves_with_path(data)
+        named = {jax.tree_util.keystr(path): len(x) for path, x in leaves if is_batched(x)}
+        raise ValueError(f"the data's arrays have unequal lengths: {named}")
+    if not any(lengths):
         raise ValueError("there is no data: expected arrays with one row or more")
-    return next(iter(lengths.values()))
+    return lengths.pop()
 
 
 def take_rows(data: Tree, index: Any) -> Tree:

@@ -21,7 +21,12 @@ def is_trainable(leaf: Any) -> bool:
     """Floats and complex numbers are; integers, keys, booleans, `None` and empty arrays are not."""
     if not hasattr(leaf, "dtype"):
         return isinstance(leaf, float | complex)
-    return jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.size > 0
+    return _is_inexact(leaf.dtype) and leaf.size > 0
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 @functools.cache
@@ -50,6 +55,11 @@ def cast(x: Any, dtype: Any) -> jax.Array:
     if isinstance(x, jax.Array) and x.dtype == dtype and not x.weak_type:
         return x
     return jnp.asarray(x, dtype)
+
+
+def strong(x: Any) -> jax.Array:
+    """`x` as an array whose dtype does not give way to another's."""
+    return x if isinstance(x, jax.Array) and not x.weak_type else jnp.asarray(x, jnp.result_type(x))
 
 
 def widen(leaf: Any) -> jax.Array:
@@ -208,9 +218,13 @@ def _is_concrete(kind: type) -> bool:
     return issubclass(kind, arrays) and not issubclass(kind, jax.core.Tracer)
 
 
+def leaf_types(tree: Tree) -> set[type]:
+    return set(map(type, jax.tree_util.tree_leaves(tree)))
+
+
 def all_concrete(tree: Tree) -> bool:
     """Whether `tree` holds only untraced arrays, so that a call on it gains from its own jit."""
-    return all(map(_is_concrete, set(map(type, jax.tree_util.tree_leaves(tree)))))
+    return all(map(_is_concrete, leaf_types(tree)))
 
 
 def _apply_updates(params: Tree, updates: Tree) -> Tree:

@@ -1,5 +1,6 @@
 """Squares, roots and norms that neither overflow nor underflow, with finite derivatives at zero."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -11,15 +12,18 @@ from gradtx.core.leaves import Leaves
 from gradtx.core.settings import Scalar
 
 
-def binade(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A power of two near `x >= 0`, and its inverse. Scaling by either is exact."""
-    info = jnp.finfo(x.dtype)
+def binade(*values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A power of two near the largest of `values >= 0`, and its inverse. Scaling by it is exact."""
+    dtype = values[0].dtype
+    info = jnp.finfo(dtype)
     integer = jnp.dtype(f"int{info.bits}").type
-    exponent_one, bias = 1 << info.nmant, info.maxexp - 1
-    bits = lax.bitcast_convert_type(x, integer) & integer((2 * bias + 1) * exponent_one)
-    bits = lax.clamp(integer(exponent_one), bits, integer((2 * bias - 1) * exponent_one))
-    inverse = integer(2 * bias * exponent_one) - bits
-    return lax.bitcast_convert_type(bits, x.dtype), lax.bitcast_convert_type(inverse, x.dtype)
+    # A maximum of integers is one instruction. One of floats, which looks out for NaN, is several.
+    bits = functools.reduce(lax.max, (lax.bitcast_convert_type(x, integer) for x in values))
+    # An exponent that ends in 01 is normal, and flipping its other bits gives the inverse's.
+    others = integer((2 * info.maxexp - 4) << info.nmant)
+    bits = lax.bitwise_or(lax.bitwise_and(bits, others), integer(1 << info.nmant))
+    inverse = lax.bitwise_xor(bits, others)
+    return lax.bitcast_convert_type(bits, dtype), lax.bitcast_convert_type(inverse, dtype)
 
 
 @jax.custom_jvp
@@ -42,7 +46,7 @@ def average(mean: jax.Array, x: jax.Array, weight: Scalar) -> jax.Array:
 @jax.jit
 def root_of_squares(root: jax.Array, x: jax.Array, loss: Scalar, gain: Scalar) -> jax.Array:
     """`sqrt((1 - loss) * root**2 + gain * x**2)` for non-negative `root` and `x`."""
-    scale, inverse = binade(lax.max(root, x))
+    scale, inverse = binade(root, x)
     old, new = lax.square(root * inverse), lax.square(x * inverse)
     return sqrt(old - loss * old + gain * new) * scale
 
@@ -50,9 +54,9 @@ def root_of_squares(root: jax.Array, x: jax.Array, loss: Scalar, gain: Scalar) -
 @jax.jit
 def add_under_root(x: jax.Array, constant: Scalar) -> jax.Array:
     """`sqrt(x**2 + constant)` for non-negative `x`."""
-    largest = float(jnp.finfo(x.dtype).max) ** 0.5 / 2
-    # Where the square is out of range, or `constant` is zero and it underflows, `x` is the answer.
-    return lax.max(x, sqrt(lax.square(jnp.minimum(x, largest)) + constant))
+    # Where the square is out of range, or `constant` is zero and it may underflow, `x` will do.
+    limit = jnp.where(constant > 0, float(jnp.finfo(x.dtype).max) ** 0.5 / 2, 0)
+    return lax.select(x < limit, sqrt(lax.square(x) + constant), x)
 
 
 def squared(x: jax.Array) -> jax.Array:
@@ -93,8 +97,13 @@ def norm(leaves: Leaves) -> jax.Array:
     return size * scale
 
 
+def all_zero(leaves: Leaves) -> jax.Array:
+    """Whether entries that cannot cancel are all zero. On CPU, `all` takes four times as long."""
+    return combine(jnp.sum, [x.sum() for x in leaves], 0.0) == 0
+
+
 def all_finite(leaves: Leaves) -> jax.Array:
-    return combine(jnp.all, [jnp.isfinite(x).all() for x in leaves], True)
+    return all_zero([0 * x for x in leaves])
 
 
 def positions(shape: tuple[int, ...]) -> jax.Array:

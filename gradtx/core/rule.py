@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from gradtx.core.leaves import Layout, Leaves, cast, real, widen
 from gradtx.core.numerics import round_at_random, scramble
@@ -83,14 +84,15 @@ class Step:
     def __init__(self, layout: Layout, state: State, has_params: bool, extras: dict) -> None:
         self.layout, self.has_params, self.extras = layout, has_params, extras
         self.count: jax.Array = state["count"]  # Updates made before this one.
-        self.state = dict(state)
+        self.before, self.state = state, dict(state)
         self.names = Names()
         self.claimed: set[str] = set()
         # The keys of the buffers that `accumulate` has written, and whether each is a magnitude.
         self.mirrors: list[tuple[str, bool]] = []
-        # A rule that sets `accepted` can undo the whole update, save for the `exempt` buffers.
+        # If `accepted` is false, the update is undone, save for the `exempt` buffers.
         self.accepted: jax.Array | None = None
         self.exempt: set[str] = set()
+        self._undone: set[str] = set()
         # The stages that the current input has been through, and each rule's input and output.
         self.earlier: tuple[Rule, ...] = ()
         self.flows: dict[Rule, tuple[Leaves, Leaves]] = {}
@@ -125,6 +127,28 @@ class Step:
         pairs = zip(self.layout.active, values, strict=True)
         new = [self.stored(x, old[index].dtype, f"{key}{index}") for index, x in pairs]
         self.state[key] = self.layout.place(new, old)
+        # Later stages then need only the new buffer, so that it can take the old one's place.
+        self._undo(key)
+
+    def require(self, condition: jax.Array) -> None:
+        """Undo the whole update unless `condition` holds."""
+        self.accepted = condition if self.accepted is None else self.accepted & condition
+        self._undone.clear()
+
+    def _undo(self, key: str) -> None:
+        if (accepted := self.accepted) is not None:
+            choose = lambda new, old: jnp.where(accepted, new, old)
+            self.state[key] = jax.tree.map(choose, self.state[key], self.before[key])
+            self._undone.add(key)
+
+    def finish(self, updates: Leaves) -> Leaves:
+        """Count this update. If it was not accepted, undo it and return zeros."""
+        self.state["count"] = optax.safe_increment(self.count)
+        for key in sorted(self.before.keys() - self.exempt - self._undone):
+            self._undo(key)
+        if self.accepted is None:
+            return updates
+        return [jnp.where(self.accepted, x, 0) for x in updates]
 
     def stored(self, x: jax.Array, dtype: Any, name: str) -> jax.Array:
         """`x` as a buffer of `dtype` holds it. bfloat16 rounds at random, so as not to stall."""

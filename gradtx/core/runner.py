@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from gradtx.core.calling import Form, compiled
 from gradtx.core.leaves import Layout, all_concrete, is_narrow, is_trainable, match_gradients
@@ -93,38 +92,30 @@ class _Program:
 
     def __init__(self, rule: Rule) -> None:
         self.uses_extras = rule.uses_extras
-        self._treedef: Any
-        self._leaves, self._treedef = jax.tree.flatten(rule)
-        self._arrays = [x for x in self._leaves if _kind(x) == "array"]
+        arrays = jax.Array | np.ndarray | Scheduled
+        self._form, self._floats, self._arrays = Form.split(rule, float, arrays)
         # One array reaches the device much sooner than its entries would one by one.
-        self._floats = np.array([x for x in self._leaves if _kind(x) == "float"])
+        self._packed = np.array(self._floats)
 
-    def _current(self, leaves: list, count: jax.Array) -> list:
+    def _current(self, count: jax.Array) -> list:
         # Schedules run outside the compiled update: they may be plain Python, or new each call.
-        return [x.schedule(count) if isinstance(x, Scheduled) else x for x in leaves]
+        return [x.schedule(count) if isinstance(x, Scheduled) else x for x in self._arrays]
 
     def numbers(self, count: jax.Array) -> tuple[np.ndarray, list]:
-        return self._floats, self._current(self._arrays, count)
+        return self._packed, self._current(count)
 
     def rule_with(self, count: jax.Array) -> Rule:
-        return self._treedef.unflatten(self._current(self._leaves, count))
+        return self._form.fill(self._floats, self._current(count))
 
     @functools.cached_property
     def compiled(self) -> Callable:
-        return _compile(Form(self._treedef, self._leaves, _kind))
-
-
-def _kind(leaf: Any) -> str | None:
-    if isinstance(leaf, float):
-        return "float"
-    return "array" if isinstance(leaf, jax.Array | np.ndarray | Scheduled) else None
+        return _compile(self._form)
 
 
 @functools.lru_cache(maxsize=256)
 def _compile(form: Form) -> Callable:
     def update(numbers: tuple, updates: Tree, state: State, params: Tree, _: bool) -> tuple:
-        rule = form.fill({"float": numbers[0], "array": numbers[1]})
-        return _update(rule, updates, state, params, {})
+        return _update(form.fill(*numbers), updates, state, params, {})
 
     return jax.jit(update, static_argnums=4)
 
@@ -153,11 +144,4 @@ def _update(
         updates = carry_remainder(updates, step)
     elif carries and params is not None and any(map(is_narrow, layout.trainable)):
         raise ValueError("the state was made for wider parameters: cast them before calling init")
-
-    step.state["count"] = optax.safe_increment(step.count)
-    if step.accepted is not None:
-        choose: Callable = functools.partial(jnp.where, step.accepted)
-        updates = [choose(x, 0) for x in updates]
-        for key in state.keys() - step.exempt:
-            step.state[key] = jax.tree.map(choose, step.state[key], state[key])
-    return layout.place(updates, idle), step.state
+    return layout.place(step.finish(updates), idle), step.state

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx.core.calling import compiled
 from gradtx.core.data import as_arrays, as_start, mean_over_batches
 from gradtx.core.leaves import Layout, cast
-from gradtx.core.numerics import all_finite
 from gradtx.core.settings import COUNT, Tree, checker
 from gradtx.curvature.operator import hessian_product, scalar_loss
 from gradtx.linalg import vectors as v
@@ -116,14 +116,10 @@ def diagnostic(*traced: str) -> Callable[[Callable], Callable]:
             local = Local(fun, params, args, batch_size, key)
             local.product  # noqa: B018  Linearize here, and not inside whichever loop is first.
             result = body(local, **dict(static), **options)
-            numbers = [x for x in jax.tree.leaves(result) if jnp.issubdtype(x.dtype, jnp.inexact)]
-            finite = all_finite([local.value, *local.gradient])
-            finite &= ~jnp.array([jnp.isnan(x).any() for x in numbers]).any()
-            return (
-                jax.tree.map(lambda x: jnp.where(finite, x, _failure(x)), result),
-                finite,
-                local.value,
-            )
+            numbers = [abs(x).sum() for x in Layout(result).trainable]
+            finite = jnp.isfinite(local.value) & ~jnp.isnan(sum(numbers))
+            shown = jax.tree.map(lambda x: jnp.where(finite, x, _failure(x)), result)
+            return shown, finite, local.value
 
         @functools.wraps(body)
         def public(
@@ -141,7 +137,7 @@ def diagnostic(*traced: str) -> Callable[[Callable], Callable]:
             result, finite, value = compiled(run, (fun,), (batch_size, tuple(options.items())))(
                 data
             )
-            if not isinstance(finite, jax.core.Tracer) and not finite:
+            if not isinstance(finite, jax.core.Tracer) and not np.asarray(finite):
                 raise ValueError(
                     f"the loss or its derivatives are not finite here: the loss is {value}"
                 )

@@ -33,7 +33,17 @@ SEED = Interval(0, 2**32, integer=True)
 _SECONDS_BETWEEN_REPORTS = 0.2
 
 
-Chunk = tuple[Position, Log, jax.Array]  # And whether the parameters are finite.
+class _Report(NamedTuple):
+    """What the host needs to know after a chunk of steps."""
+
+    steps: int
+    skipped: int
+    finite: bool  # The parameters.
+    diverged: bool
+    ended_badly: bool
+
+
+Chunk = tuple[Position, Log, _Report]
 
 
 class FitHistory(NamedTuple):
@@ -159,37 +169,44 @@ def fit(
     )
     pace = source.pace(every, 1 if stream else 64 if keep_params else 4096, keep_params)
     run = compiled(_run, (loss,), (tx, pace))
-    advance = lambda at, data, stop: run((at, others, data, held_out, stop))
+    report = _Report(*((earlier.steps, earlier.skipped) if earlier else (0, 0)), True, False, False)
+
+    def advance(at: Position, data: tuple, now: int, stop: int) -> Chunk:
+        at, log, numbers = run((at, others, data, held_out, stop))
+        report = _Report(*np.asarray(numbers).tolist())
+        return at, jax.tree.map(lambda rows: np.asarray(rows)[: report.steps - now], log), report
+
     if stream:
-        chunks, total = _over_stream(advance, at, _batches(data, *length(epochs, steps))), steps
+        batches = _batches(data, *length(epochs, steps))
+        chunks, total = _over_stream(advance, at, report.steps, batches), steps
     else:
-        chunks, total = _over_arrays(advance, at, source, pace.log_rows), source.steps
+        chunks, total = _over_arrays(advance, at, report.steps, source, pace.log_rows), source.steps
 
     # One assignment commits each chunk, so an interrupt finds the position and its logs in step.
-    done: tuple[Position, tuple] = at, ()
+    done: tuple[Position, tuple, _Report] = at, (), report
     status: Any = "finished"
     with open_bar(progress, total=total, unit="step") as bar:
         try:
-            for at, log, finite in chunks:
-                if not finite:
-                    status = "diverged"  # Keep the last parameters that were finite.
+            for at, log, report in chunks:
+                if report.finite:  # Or else keep the last parameters that were.
+                    done = at, (done[1], log), report
+                    bar.set_postfix_str(f"loss={log.loss[-1]:.4g}", refresh=False)
+                    bar.update(len(log.loss))
+                if report.diverged or not report.finite:
                     break
-                done = at, (done[1], log)
-                bar.set_postfix(loss=f"{log.loss[-1]:.4g}", refresh=False)
-                bar.update(len(log.loss))
+            if report.ended_badly or not report.finite:
+                status = "diverged"
         except KeyboardInterrupt:
             status = "interrupted"
-        at = done[0]
-        if status == "finished" and ended_badly(at):
-            status = "diverged"
         bar.set_description(status)
 
+    at, logs, report = done
     history = _extend(
-        earlier and earlier.history, done[1], trained if keep_params else None, every, held_out
+        earlier and earlier.history, logs, trained if keep_params else None, every, held_out
     )
     final = None
     if held_out is not None:
-        is_known = int(at.steps) in history.held_out_steps[-1:]
+        is_known = report.steps in history.held_out_steps[-1:]
         final = float(
             history.held_out[-1]
             if is_known
@@ -200,8 +217,8 @@ def fit(
         *at[1:3],
         history,
         status,
-        int(at.steps),
-        int(at.skipped),
+        report.steps,
+        report.skipped,
         final,
         at[3:],
     )
@@ -217,10 +234,12 @@ def _begin(tx: Any, data: tuple) -> Position:
     return begin(tx, *data)
 
 
-def _run(loss: Callable, tx: Any, pace: Pace, data: tuple) -> Chunk:
+def _run(loss: Callable, tx: Any, pace: Pace, data: tuple) -> tuple:
     at, others, *rest = data
     at, log = Trainer(loss, tx, pace, others).run(at, *rest)
-    return at, log, all_finite(jax.tree.leaves(at.params))
+    finite = all_finite(jax.tree.leaves(at.params))
+    # One array, because each costs a transfer.
+    return at, log, jnp.stack([at.steps, at.skipped, finite, at.diverged, ended_badly(at)])
 
 
 def _evaluate(loss: Callable, tx: Any, pace: Pace, data: tuple) -> jax.Array:
@@ -228,17 +247,17 @@ def _evaluate(loss: Callable, tx: Any, pace: Pace, data: tuple) -> jax.Array:
     return Trainer(loss, tx, pace._replace(batch_size=1), others).evaluate(at, held_out)
 
 
-def _over_arrays(advance: Callable, at: Position, source: Feed, most: int) -> Iterator[Chunk]:
+def _over_arrays(
+    advance: Callable, at: Position, now: int, source: Feed, most: int
+) -> Iterator[Chunk]:
     """Chunks of steps, each about as long as the wait between two reports."""
-    now, size = int(at.steps), 1
-    end = now + source.steps
-    while now < end and not at.diverged:
+    size, end = 1, now + source.steps
+    while now < end:
         started = time.perf_counter()
-        at, log, finite = advance(at, source.data, min(now + size, end))
-        made = int(at.steps) - now
-        now, speed = now + made, made / (time.perf_counter() - started)
-        size = int(np.clip(speed * _SECONDS_BETWEEN_REPORTS, 1, most))
-        yield at, jax.tree.map(lambda rows, made=made: np.asarray(rows)[:made], log), finite
+        at, log, report = advance(at, source.data, now, min(now + size, end))
+        speed = (report.steps - now) / (time.perf_counter() - started)
+        now, size = report.steps, min(max(int(speed * _SECONDS_BETWEEN_REPORTS), 1), most)
+        yield at, log, report
 
 
 def _batches(data: Any, epochs: int | None, steps: int | None) -> Iterator[tuple]:
@@ -259,12 +278,12 @@ def _batches(data: Any, epochs: int | None, steps: int | None) -> Iterator[tuple
     return itertools.islice(passes(), steps)
 
 
-def _over_stream(advance: Callable, at: Position, batches: Iterator[tuple]) -> Iterator[Chunk]:
-    for stop, batch in enumerate(batches, int(at.steps) + 1):
-        if at.diverged:
-            return
-        at, log, finite = advance(at, batch, stop)
-        yield at, jax.device_get(log), finite
+def _over_stream(
+    advance: Callable, at: Position, first: int, batches: Iterator[tuple]
+) -> Iterator[Chunk]:
+    for now, batch in enumerate(batches, first):
+        at, log, report = advance(at, batch, now, now + 1)
+        yield at, log, report
 
 
 def _extend(

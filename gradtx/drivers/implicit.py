@@ -48,12 +48,10 @@ def differentiable(
     """
     # Whatever the function reads, `args` or not, becomes an explicit input.
     traced, shape = jax.make_jaxpr(output, return_shape=True)(inputs.start)
-    leaves, treedef = jax.tree.flatten((traced.consts, inputs))
-    is_array = lambda leaf: isinstance(leaf, jax.Array | np.ndarray)
-    form = Form(treedef, leaves, is_array)
+    form, leaves = Form.split((traced.consts, inputs), jax.Array | np.ndarray)
 
     def unpack(arrays: list) -> tuple[Output, Inputs]:
-        consts, inputs = form.fill({True: arrays})
+        consts, inputs = form.fill(arrays)
         outputs = lambda x: jax.core.eval_jaxpr(traced.jaxpr, consts, *x)
         return lambda x: jax.tree.unflatten(jax.tree.structure(shape), outputs(x)), inputs
 
@@ -84,7 +82,7 @@ def differentiable(
         return run, zeros._replace(best=zeros.best._replace(x=x, value=value))
 
     solution.defjvp(tangent, symbolic_zeros=True)
-    return solution(*filter(is_array, leaves))
+    return solution(*leaves)
 
 
 def _sensitivity(

@@ -118,9 +118,8 @@ def _call(
     params = as_start(params)
     args, bounds = as_arguments(args), as_bounds(bounds, params)
     # The method's numbers are data too, so that a new penalty compiles nothing.
-    leaves, treedef = jax.tree.flatten(None if method is None else rule_of(chain(method)))
-    is_number = lambda leaf: isinstance(leaf, float | jax.Array | np.ndarray)
-    form, settings = Form(treedef, leaves, is_number), list(filter(is_number, leaves))
+    rule = None if method is None else rule_of(chain(method))
+    form, settings = Form.split(rule, float | jax.Array | np.ndarray)
     result = compiled(_minimize, (fun,), (form, options))((params, args, bounds, settings))
 
     if result.history and not isinstance(result.steps, jax.core.Tracer):
@@ -160,7 +159,7 @@ def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Re
 
     def penalty_in(inputs: Inputs) -> Penalty | None:
         at = Space(Layout(space.tree(inputs.start)))
-        return penalty_of(method.fill({True: inputs.settings}), at, inputs.bounds)
+        return penalty_of(method.fill(inputs.settings), at, inputs.bounds)
 
     def run_on(output: Output, inputs: Inputs) -> Run:
         at = Space(Layout(space.tree(inputs.start)))
@@ -168,7 +167,7 @@ def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Re
         objective = Objective(
             at, lambda p: reduce(of_params(p)), Problem(inputs.args, inputs.bounds)
         )
-        chosen = method.fill({True: inputs.settings})
+        chosen = method.fill(inputs.settings)
         plan = _plan(chosen, penalty_in(inputs), of_params, v.size(at.point), options, bar)
         return solve(objective, plan, inputs.status)
 

@@ -82,20 +82,19 @@ def sweep(
         (name, *group) for name in factories for group in _groups(factories[name], grids[name])
     ]
     trials = []
-    for name, fixed, points in open_bar(progress, iterable=groups, unit="optimizer"):
+    for name, fixed, group in open_bar(progress, iterable=groups, unit="optimizer"):
+        points = [point for point, _ in group]
         varied = [key for key in grids[name] if key not in dict(fixed)]
         columns = {key: np.repeat([float(p[key]) for p in points], seeds) for key in varied}
+        run = compiled(_run_all, (loss, factories[name], initial), (fixed, pace, memory, seeds))
         runs = columns, np.tile(np.arange(seeds, dtype="u4"), len(points))
-        run = compiled(_run_all, (loss, factories[name], initial), (fixed, pace, memory))
         outcomes = jax.tree.map(
             lambda x: np.asarray(x).reshape(-1, seeds, *x.shape[1:]), run((runs, shared))
         )
-        for index, point in enumerate(points):
+        for index, (point, tx) in enumerate(group):
             final, diverged, curves, paths = jax.tree.map(lambda x, i=index: x[i], outcomes)
             failed = bool(diverged.any() or not np.isfinite(final).all())
-            trials.append(
-                Trial(name, point, factories[name](**point), final, failed, curves, paths)
-            )
+            trials.append(Trial(name, point, tx, final, failed, curves, paths))
     return Sweep(trials, grids, "training loss" if held_out is None else "held-out loss")
 
 
@@ -128,8 +127,8 @@ def _grid_for(name: str, factory: Callable, grid: Any, names: Mapping) -> dict[s
     return grid
 
 
-def _groups(factory: Callable, grid: dict[str, list]) -> list[tuple[tuple, list[dict]]]:
-    """The grid's points, grouped by the settings that cannot be traced."""
+def _groups(factory: Callable, grid: dict[str, list]) -> list[tuple[tuple, list[tuple]]]:
+    """The grid's points and their optimizers, grouped by the settings that cannot be traced."""
     parameters = inspect.signature(factory).parameters
 
     def is_real(key: str, value: Any) -> bool:
@@ -137,11 +136,12 @@ def _groups(factory: Callable, grid: dict[str, list]) -> list[tuple[tuple, list[
         return isinstance(value, numbers.Real) and not isinstance(value, bool) and not counts
 
     static = [key for key, values in grid.items() if not all(is_real(key, x) for x in values)]
-    groups: dict[tuple, list[dict]] = {}
+    groups: dict[tuple, list[tuple]] = {}
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
-        factory(**point)  # Traced settings escape its checks.
-        groups.setdefault(tuple((key, point[key]) for key in static), []).append(point)
+        # Traced settings escape the factory's checks, so it is called here too.
+        fixed = tuple((key, point[key]) for key in static)
+        groups.setdefault(fixed, []).append((point, factory(**point)))
     return list(groups.items())
 
 
@@ -152,19 +152,21 @@ def _run_all(
     fixed: tuple,
     pace: Pace,
     memory: int,
+    seeds: int,
     data: tuple,
 ) -> tuple:
     runs, (start, model_state, train, held_out, steps) = data
 
     @jax.jit
     def run_one(run: tuple) -> tuple:
-        settings, seed = run
+        # Runs that are known to share their seed shuffle and gather each batch once for all.
+        settings, seed = run[0], run[1] if seeds > 1 else np.uint32(0)
         tx = factory(**settings, **dict(fixed))
         trained, others = split(start if initial is None else initial(jax.random.key(seed)))
         at = begin(tx, trained, model_state, seed)
         check_noise(tx, at.opt_state, loss, pace.batch_size is not None)
-        trainer = Trainer(loss, tx, pace, others)
-        at, log = trainer.run(at, train, None, steps, False)
+        trainer = Trainer(loss, tx, pace, others, vectorized=True)
+        at, log = trainer.run(at, train, None, steps)
         path = None
         if pace.log_params:
             path = jax.tree.map(

@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradtx.core.algebra import in_sequence
 from gradtx.core.data import count_examples, mean_over_batches, take_rows
-from gradtx.core.leaves import Layout, apply_updates, cast, is_none, widen
+from gradtx.core.leaves import Layout, apply_updates, cast, is_none, strong, widen
 from gradtx.core.numerics import scramble
+from gradtx.core.runner import Runner
 from gradtx.core.settings import Tree
-from gradtx.core.transformation import rule_of
+from gradtx.core.transformation import Transformation, rule_of
 from gradtx.curvature.operator import scalar_loss
 from gradtx.drivers.shuffle import shuffled
+from gradtx.first_order.guards import OnlyIf
 from gradtx.linalg import vectors as v
 from gradtx.second_order.objective import Objective, Problem, recall_or_evaluate, recorded
 
@@ -55,8 +58,7 @@ class Pace(NamedTuple):
 def split(params: Tree) -> tuple[Tree, Tree]:
     """The trainable leaves as strongly typed arrays, and the others."""
     layout = Layout(params)
-    trained = layout.mirror(lambda x: cast(x, jnp.result_type(x)))
-    return trained, layout.place([None] * len(layout.active), layout.leaves)
+    return layout.mirror(strong), layout.place([None] * len(layout.active), layout.leaves)
 
 
 def merge(trained: Tree, others: Tree) -> Tree:
@@ -64,8 +66,10 @@ def merge(trained: Tree, others: Tree) -> Tree:
 
 
 def begin(tx: Any, trained: Tree, model_state: Tree, seed: Any) -> Position:
-    strong = lambda tree: jax.tree.map(lambda x: cast(x, jnp.result_type(x)), tree)
-    zero, (opt_state, model_state) = jnp.int32(0), strong((tx.init(trained), model_state))
+    zero, (opt_state, model_state) = (
+        jnp.int32(0),
+        jax.tree.map(strong, (tx.init(trained), model_state)),
+    )
     return Position(
         trained,
         opt_state,
@@ -99,8 +103,10 @@ def check_noise(tx: Any, state: Tree, loss: Callable, minibatches: bool) -> None
 
 
 class Trainer:
-    def __init__(self, loss: Callable, tx: Any, pace: Pace, others: Tree) -> None:
-        self.loss, self.pace, self.others = loss, pace, others
+    def __init__(
+        self, loss: Callable, tx: Any, pace: Pace, others: Tree, vectorized: bool = False
+    ) -> None:
+        self.loss, self.pace, self.others, self.vectorized = loss, pace, others, vectorized
         self.tx = (
             optax.with_extra_args_support(tx)
             if isinstance(tx, optax.GradientTransformation)
@@ -128,6 +134,9 @@ class Trainer:
 
     def evaluate(self, at: Position, data: tuple) -> jax.Array:
         size = self.pace.batch_size and max(self.pace.batch_size, EVALUATION_BATCH)
+        if size:  # Equal batches share one compilation.
+            count = count_examples(data)
+            size = next((n for n in range(size, size // 2, -1) if count % n == 0), size)
         return mean_over_batches(
             lambda batch: self._call(at, at.params, batch, False)[0], data, size
         )
@@ -147,8 +156,8 @@ class Trainer:
             (value, model_state), grads = jax.value_and_grad(call, has_aux=True)(at.params)
             grads = jax.tree.map(jnp.conj, grads)
 
-        def move() -> tuple:
-            updates, opt_state = self.tx.update(
+        def move(tx: Any) -> tuple:
+            updates, opt_state = tx.update(
                 grads, at.opt_state, at.params, value=value, grad=grads, value_fn=value_fn
             )
             moved = apply_updates(at.params, updates), opt_state, model_state
@@ -157,7 +166,15 @@ class Trainer:
         # A sum is not finite if any of its terms is not, and is the cheapest way to ask.
         sums = [widen(x).sum().real for x in Layout((value, grads, model_state)).trainable]
         finite = jnp.isfinite(sum(sums))
-        params, opt_state, model_state = jax.lax.cond(finite & ~at.diverged, move, lambda: at[:3])
+        good = finite & ~at.diverged
+        if self.vectorized and isinstance(self.tx, Transformation):
+            # Under `vmap` a `cond` selects at the very end, which costs a copy of the state.
+            params, opt_state, new = move(Runner(in_sequence(OnlyIf(good), rule_of(self.tx))))
+            model_state = v.select(good, new, at.model_state)
+        else:
+            params, opt_state, model_state = jax.lax.cond(
+                good, lambda: move(self.tx), lambda: at[:3]
+            )
 
         first = finite & jnp.isinf(at.ceiling)
         ceiling = jnp.where(first, EXPLOSION * jnp.maximum(abs(value), 1), at.ceiling).astype("f4")
@@ -172,7 +189,7 @@ class Trainer:
         ), value
 
     def run(
-        self, at: Position, data: tuple, held_out: tuple | None, stop: Any, stop_early: bool = True
+        self, at: Position, data: tuple, held_out: tuple | None, stop: Any
     ) -> tuple[Position, Log]:
         """Train until `at.steps` is `stop`, at most `pace.log_rows` steps away."""
         size, every, first = self.pace.batch_size, self.pace.evaluate_every, at.steps
@@ -182,11 +199,8 @@ class Trainer:
 
         def going(carry: tuple) -> jax.Array:
             # Under `vmap`, a test that differs between runs would cost a select on everything.
-            return (
-                (carry[0].steps < stop) & ~carry[0].diverged
-                if stop_early
-                else carry[0].steps < stop
-            )
+            unfinished = carry[0].steps < stop
+            return unfinished if self.vectorized else unfinished & ~carry[0].diverged
 
         def advance(carry: tuple, rows: int | None) -> tuple:
             at, log = carry
@@ -218,7 +232,6 @@ class Trainer:
         return at, log._replace(params=log.params and log.params[0])
 
 
-@jax.jit
 def ended_badly(at: Position) -> jax.Array:
     """Whether a run diverged, or was on its way when it ended."""
     most = jnp.minimum(at.steps, jnp.maximum(at.steps // 2, 3))

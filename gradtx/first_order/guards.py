@@ -1,5 +1,6 @@
 """Stages that protect a run from bad gradients."""
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -35,6 +36,16 @@ def clip_by_global_norm(max_norm: Limit) -> Rule:
     return Clip(max_norm)
 
 
+class OnlyIf(Rule):
+    """Makes the update around it do nothing unless `condition` holds. No state."""
+
+    condition: jax.Array
+
+    def update(self, updates: Leaves, step: Step) -> Leaves:
+        step.require(self.condition)
+        return updates
+
+
 class SkipNonfinite(Rule):
     def init(self, layout: Layout) -> Buffers:
         yield "skipped", jnp.zeros((), jnp.int32)
@@ -42,7 +53,7 @@ class SkipNonfinite(Rule):
     def update(self, updates: Leaves, step: Step) -> Leaves:
         finite, key = all_finite(updates), step.claim("skipped")
         step.state[key] = jnp.where(finite, step.state[key], optax.safe_increment(step.state[key]))
-        step.accepted = finite if step.accepted is None else step.accepted & finite
+        step.require(finite)
         step.exempt.add(key)
         return updates
 

@@ -44,13 +44,10 @@ def scale_by_sign() -> Transformation:
     return leafwise(sign)
 
 
-def _add_outside(x: jax.Array, eps: Scalar) -> jax.Array:
+def _add_epsilon(x: jax.Array, eps: Scalar, eps_root: Scalar | None = None) -> jax.Array:
+    size = abs(x) if eps_root is None else add_under_root(abs(x), eps_root)
     # With no epsilon at all, a zero gradient still gives 0 and not 0 / 0.
-    return abs(x) + jnp.maximum(eps, jnp.finfo(x.dtype).tiny)
-
-
-def _add_both(x: jax.Array, eps: Scalar, eps_root: Scalar) -> jax.Array:
-    return _add_outside(add_under_root(abs(x), eps_root), eps)
+    return size + jnp.maximum(eps, jnp.finfo(x.dtype).tiny)
 
 
 @recipe
@@ -59,7 +56,7 @@ def add_epsilon(eps: NonNegative = 0.0, *, eps_root: NonNegative = 0.0) -> Trans
 
     >>> denominator = gradtx.chain(gradtx.running_norm(), gradtx.add_epsilon(1e-8))
     """
-    return leafwise(_add_outside, eps) if is_zero(eps_root) else leafwise(_add_both, eps, eps_root)
+    return leafwise(_add_epsilon, eps, *([] if is_zero(eps_root) else [eps_root]))
 
 
 @recipe

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.core.leaves import Layout, Leaves, cast, wide, widen
-from gradtx.core.numerics import combine, positions, scramble
+from gradtx.core.numerics import all_zero, combine, positions, scramble
 from gradtx.core.placement import is_split, split_like, whole
 from gradtx.core.settings import Scalar, Tree
 
@@ -120,7 +120,7 @@ def masked(x: Vector, keep: Vector | None) -> Vector:
 
 
 def everywhere(test: Callable, *vectors: Vector) -> jax.Array:
-    return combine(jnp.all, [test(*leaves).all() for leaves in zip(*vectors, strict=True)], True)
+    return all_zero([jnp.float32(~test(*leaves)) for leaves in zip(*vectors, strict=True)])
 
 
 def equal(a: Vector, b: Vector) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from gradtx.core.algebra import Stage
 from gradtx.core.leaves import Layout, Leaves
 from gradtx.core.numerics import sqrt, squared
-from gradtx.core.placement import automatically
+from gradtx.core.placement import automatically, spread
 from gradtx.core.rule import Buffers, Rule, Step
 from gradtx.core.settings import Count, Decay, Fraction, Interval, Scalar, is_zero
 from gradtx.core.transformation import recipe, rule_of
@@ -123,6 +123,7 @@ class Eigenbasis(Factored):
         for name, group in groups.items():
             # The averages live in the basis too. Their diagonals are then the eigenvalues.
             rotated = transform(group.gather(updates), factors[name]["bases"])
+            rotated = spread(rotated, rotated)  # Or it takes the layout of its way back.
             weights = (
                 None if self.damping is None else _whitening(factors[name]["moments"], self.damping)
             )

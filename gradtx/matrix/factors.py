@@ -68,28 +68,30 @@ def in_turn(decompose: Callable, matrices: dict, *others: dict) -> dict:
     runtime from overlapping them.
     """
     leaves, treedef = jax.tree.flatten(matrices)
-    inputs, results, sizes = (
-        [leaves, *map(jax.tree.leaves, others)],
-        {},
-        collections.defaultdict(list),
-    )
+    inputs = [leaves, *map(jax.tree.leaves, others)]
+    results, sizes = {}, collections.defaultdict(list)
     for index, x in enumerate(leaves):
         sizes[x.shape[1], x.dtype].append(index)
     zero: Scalar = 0.0
     for members in sizes.values():
-        x, *rest = (jnp.concatenate([tree[i] for i in members]) for tree in inputs)
-        outputs = _on_shares(decompose, x + jnp.asarray(zero, real(x.dtype)), *rest)
+        near = leaves[members[0]]
+        # Each device joins its own shares of the batches, so that no matrix travels.
+        shares = [[_dealt(tree[i], device_count(near)) for i in members] for tree in inputs]
+        x, *rest = (spread(jax.lax.collapse(jnp.hstack(parts), 0, 2), near) for parts in shares)
+        outputs = decompose(x + jnp.asarray(zero, real(x.dtype)), *rest)
         zero = jnp.fmin(abs(outputs[0][0, 0, 0]), 0)
-        ends = np.cumsum([len(leaves[i]) for i in members])
-        for index, end in zip(members, ends, strict=True):
-            results[index] = tuple(output[end - len(leaves[index]) : end] for output in outputs)
+        ends = np.cumsum([part.shape[1] for part in shares[0][:-1]], dtype=int)
+        pieces = (jnp.split(_dealt(output, device_count(near)), ends, 1) for output in outputs)
+        for index, *parts in zip(members, *pieces, strict=True):
+            results[index] = tuple(jax.lax.collapse(p, 0, 2)[: len(leaves[index])] for p in parts)
     return jax.tree.unflatten(treedef, [results[i] for i in range(len(leaves))])
 
 
-def _on_shares(fn: Callable, x: jax.Array, *rest: jax.Array) -> tuple:
-    """Pads the batch, so that each device works on its own share of it."""
-    rows = jnp.arange(len(x) + -len(x) % device_count(x)) % len(x)
-    return fn(*(spread(a[rows] if len(rows) > len(x) else a, x) for a in (x, *rest)))
+def _dealt(batch: jax.Array, devices: int) -> jax.Array:
+    """A row of matrices for each device. Repeats fill the last rows."""
+    if len(batch) % devices:
+        batch = batch[jnp.arange(len(batch) + -len(batch) % devices) % len(batch)]
+    return batch.reshape(devices, -1, *batch.shape[1:])
 
 
 def observe(factors: dict, x: jax.Array, weight: Scalar, weights: Sides | None = None) -> dict:

@@ -1,10 +1,11 @@
 """Muon's orthogonalization."""
 
 import jax
+import jax.numpy as jnp
 
 from gradtx.core.leaves import Leaves
 from gradtx.core.numerics import sqrt, squared
-from gradtx.core.placement import automatically
+from gradtx.core.placement import automatically, device_count, spread
 from gradtx.core.rule import Rule, Step
 from gradtx.core.settings import Count, NonNegative, Scalar
 from gradtx.core.transformation import recipe
@@ -14,9 +15,13 @@ from gradtx.matrix.views import Choices, groups_of
 
 # Jordan's quintic. It lifts small singular values quickly, and leaves all within 0.3 of 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
+_BATCH = 2**19  # Entries. More would leave the cache between two products.
 
 
 def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
+    count, spare = len(x), -len(x) % device_count(x)
+    # Zeros for a few idle devices cost less than splitting every matrix over all of them.
+    x = spread(jnp.pad(x, ((0, spare), (0, 0), (0, 0))), x) if spare <= count else x
     x = x / nonzero(peaks(x))
     x = x / nonzero(sqrt(squared(x).sum(axis=(1, 2), keepdims=True)))
 
@@ -25,7 +30,7 @@ def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
         gram = x @ adjoint(x)
         return _A * x + (_B * gram + _C * gram @ gram) @ x
 
-    return jax.lax.fori_loop(0, steps, iterate, x)
+    return jax.lax.fori_loop(0, steps, iterate, x)[:count]
 
 
 class Orthogonalize(Rule):
@@ -35,9 +40,10 @@ class Orthogonalize(Rule):
 
     def update(self, updates: Leaves, step: Step) -> Leaves:
         def orthogonal(leaves: Leaves) -> tuple[Leaves]:
-            for group in groups_of(step.layout, self.choices, whole=True).values():
-                size = self.rms * max(group.shape[1:]) ** 0.5
-                group.scatter(size * _newton_schulz(group.gather(leaves), self.steps), leaves)
+            for alike in groups_of(step.layout, self.choices, whole=True).values():
+                size = self.rms * max(alike.shape[1:]) ** 0.5
+                for group in alike.in_batches(_BATCH, device_count(leaves[alike.members[0][0]])):
+                    group.scatter(size * _newton_schulz(group.gather(leaves), self.steps), leaves)
             return (leaves,)
 
         return automatically(orthogonal, list(updates))[0]

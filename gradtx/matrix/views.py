@@ -195,6 +195,12 @@ class Group(NamedTuple):
             if side.factored
         }
 
+    def in_batches(self, entries: int, devices: int) -> list["Group"]:
+        """Smaller groups, in which each device has about so many entries, or one leaf."""
+        length = devices * max(entries // math.prod(self.members[0][1].blocks), 1)
+        starts = range(0, len(self.members), length)
+        return [Group(self.members[i : i + length], self.dtype) for i in starts]
+
     def _on_route(self, blocks: jax.Array) -> jax.Array:
         axis = self.members[0][1].route(blocks)
         return blocks if axis is None else spread(blocks, blocks, axis)

@@ -36,7 +36,7 @@ class _Secant(NamedTuple):
         if saved != needed:
             raise ValueError(f"the state is for leaves of shapes {saved}, not {needed}")
         unit = v.peak(gradient)
-        inverse = binade(jnp.maximum(unit, memory["unit"]))[1]
+        inverse = binade(unit, memory["unit"])[1]
         s = v.each(lambda new, old: (new - old) * inverse, x, memory["point"])
         y = v.each(lambda new, old: new * inverse - old * inverse, gradient, memory["gradient"])
         return cls(s, y, unit, x, gradient)
@@ -60,7 +60,7 @@ def _review(
     usable = started & (sy > 0) & (yy > 0) & jnp.isfinite(sy / yy) & jnp.isfinite(1 / sy)
     # The parameters stand still when a search has failed.
     stood_still = (sy == 0) & v.equal(pair.point, old["point"])
-    first = jnp.where(yy > 0, binade(jnp.maximum(pair.unit, old["unit"]))[1] / jnp.sqrt(yy), 0)
+    first = jnp.where(yy > 0, binade(pair.unit, old["unit"])[1] / jnp.sqrt(yy), 0)
     # Where the loss curves down, the estimate learns nothing and its steps are too short.
     curves_down = started & (sy <= 0) & ~stood_still
     memory = {
@@ -139,7 +139,7 @@ class LimitedMemory(QuasiNewton):
         projections = v.project(pairs, vector).reshape(size, 2)
         sy, yy = v.project(new, pair.y)
         memory, usable, forget = _review(old, pair, sy, yy)
-        with_y = (projections - old["projections"]) * binade(jnp.maximum(pair.unit, old["unit"]))[1]
+        with_y = (projections - old["projections"]) * binade(pair.unit, old["unit"])[1]
         if narrow or vector is not pair.gradient:  # Then `y` is not quite that change.
             with_y = v.project(pairs, pair.y).reshape(size, 2)
 
