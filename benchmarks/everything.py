@@ -44,6 +44,7 @@ def main():
     options = parser.parse_args()
     print_machine()
     print(f"import gradtx adds {import_share():.0%} to import optax")
+    jax.jit(jax.numpy.sin)(1.0)  # Or the first contestant would pay for starting the compiler.
     for size in options.sizes:
         for subjects, through in (OPTIMIZERS, step_through), (ANALYSES, call_through):
             interfaces = [name for name in through if re.fullmatch(options.interfaces, name)]

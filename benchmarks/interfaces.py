@@ -135,7 +135,8 @@ def _stepper(start):
 def _loss_on(widths):
     """A loss so ill-conditioned that no method finishes it while it is being timed."""
     data = problem(widths)[1]
-    stiffness = lambda x: (jnp.logspace(-6, 2, x.size).reshape(x.shape) * (x - 1) ** 4).sum()
+    weights = lambda x: (jnp.arange(x.size).reshape(x.shape) * (2 / x.size)) ** 6
+    stiffness = lambda x: (weights(x) * (x - 1) ** 4).sum()
     return jax.jit(lambda p: loss(p, *data) + sum(map(stiffness, jax.tree.leaves(p))))
 
 

@@ -43,6 +43,12 @@ def runaway_status(point: Point) -> jax.Array:
     return jnp.where(point.value < 0, UNBOUNDED, SEARCH_FAILED)
 
 
+def flattening(objective: Objective, curvature: Curvature, old: Point, new: Point) -> jax.Array:
+    """The new gradient's length over the old one's, in the entries' own units."""
+    slope = lambda at: norm(v.each(jnp.divide, objective.projected_gradient(at), curvature.scale))
+    return slope(new) / slope(old)
+
+
 def judge(
     objective: Objective,
     start: Point,
@@ -71,11 +77,8 @@ def judge(
         )
 
         # The last Newton step doubles the parameters' digits, though the loss cannot show it.
-        def steepness(at: Point) -> jax.Array:
-            return norm(v.each(jnp.divide, objective.projected_gradient(at), curvature.scale))
-
         polished = converged & (found.last.value <= point.value + noise)
-        polished &= steepness(found.last) < steepness(point) / 2
+        polished &= flattening(objective, curvature, point, found.last) < 1 / 2
         final = found.last._replace(value=jnp.minimum(found.last.value, point.value))
         escaped = found.lowest.value < point.value - jnp.maximum(noise, floor)
 

@@ -13,6 +13,7 @@ from gradtx.core.calling import Form, compiled
 from gradtx.core.data import as_arguments, as_start
 from gradtx.core.label import Label
 from gradtx.core.leaves import Layout, is_narrow
+from gradtx.core.placement import device_count
 from gradtx.core.rule import Rule
 from gradtx.core.runner import Runner
 from gradtx.core.settings import Interval, Tree
@@ -24,7 +25,7 @@ from gradtx.drivers.progress import Bar
 from gradtx.drivers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
 from gradtx.drivers.solver import DENSE_LIMIT, Plan, Run, solve
 from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import Space, Vector
+from gradtx.linalg.vectors import JoinedSpace, Space, Vector
 from gradtx.proximal.penalty import Penalty, penalty_of
 from gradtx.second_order.levenberg_marquardt import levenberg_marquardt
 from gradtx.second_order.objective import Objective, Problem
@@ -141,11 +142,17 @@ def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Re
     given = Layout(params)
     # Narrow parameters are solved for in float32 and rounded once, at the end.
     space = Space(Layout(given.place(given.arrays, given.leaves)))
+    # The default methods know nothing of trees. On one array they compile and run sooner.
+    joined = method.fill(settings) is None and _can_join(space.point)
+    space = JoinedSpace(space.layout) if joined else space
     status = jnp.int32(RUNNING)
     if bounds:
         spread = lambda x, bound: jnp.broadcast_to(bound, x.shape)
-        bounds = tuple(v.each(spread, space.point, side) for side in bounds)
+        bounds = tuple(space.split(v.each(spread, given.arrays, side)) for side in bounds)
         status = jnp.where(v.everywhere(admits_a_value, *bounds), status, BAD_BOUNDS)
+
+    def methods_space(start: Vector) -> Space:
+        return Space(Layout(start if joined else space.tree(start)))
 
     def output(x: Vector) -> Tree:
         out = fun(space.params(x), *args)
@@ -158,11 +165,10 @@ def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Re
     reduce = _half_sum_of_squares if options.squares else scalar_loss
 
     def penalty_in(inputs: Inputs) -> Penalty | None:
-        at = Space(Layout(space.tree(inputs.start)))
-        return penalty_of(method.fill(inputs.settings), at, inputs.bounds)
+        return penalty_of(method.fill(inputs.settings), methods_space(inputs.start), inputs.bounds)
 
     def run_on(output: Output, inputs: Inputs) -> Run:
-        at = Space(Layout(space.tree(inputs.start)))
+        at = methods_space(inputs.start)
         of_params = lambda p: output(at.vector(p, "the parameters"))
         objective = Objective(
             at, lambda p: reduce(of_params(p)), Problem(inputs.args, inputs.bounds)
@@ -188,7 +194,7 @@ def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Re
         value = reduce(output(x)) + (penalty.value(x) if penalty else 0)
     history = None
     if run.values is not None:
-        history = History(run.values, run.path and space.tree(run.path))
+        history = History(run.values, run.path and jax.vmap(space.tree)(run.path))
     return Result(
         jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, solution),
         value,
@@ -199,6 +205,10 @@ def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Re
         fun(solution, *args)[1] if options.has_aux else None,
         history,
     )
+
+
+def _can_join(x: Vector) -> bool:
+    return len(x) > 1 and all(a.dtype == x[0].dtype and device_count(a) == 1 for a in x)
 
 
 def _half_sum_of_squares(residuals: Tree) -> jax.Array:
@@ -226,6 +236,7 @@ def _plan(
         max_steps=options.max_steps,
         method_steps=steps,
         automatic=not chosen,
+        squares=options.squares,
         penalty=penalty,
         history=options.history,
         report=bar.report if bar else None,

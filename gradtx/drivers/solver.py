@@ -14,7 +14,7 @@ import optax
 from gradtx.core.leaves import cast
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Tree
-from gradtx.drivers.judge import has_outgrown, judge, runaway_status
+from gradtx.drivers.judge import flattening, has_outgrown, judge, runaway_status
 from gradtx.drivers.result import (
     CONVERGED,
     NOT_FINITE,
@@ -38,6 +38,7 @@ from gradtx.second_order.objective import (
 from gradtx.second_order.trust_region import trust_step
 
 DENSE_LIMIT = 500
+_CONDITION = 1e7  # How much more decrease a gradient may hide along one direction than another.
 
 
 class Plan(NamedTuple):
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
     max_steps: int
     method_steps: int  # Newton steps take over after this many, stall or no stall.
     automatic: bool  # The driver chose the method, so it may hand over early and start again.
+    squares: bool  # The method is Gauss-Newton.
     penalty: Penalty | None
     history: bool | str
     report: Callable | None  # Called on the host with the step and the loss.
@@ -127,7 +129,8 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
     patience, slack = 2 if recorded(state) else 10, 1.0
     if v.size(run.best.x) <= DENSE_LIMIT and (plan.automatic or plan.penalty):
         # Dense Newton steps gain the last digits sooner.
-        patience, slack = (3, objective.eps**-0.5) if plan.penalty else (1, objective.eps**-0.25)
+        patience = 3 if plan.penalty else 1
+        slack = objective.eps ** (-0.5 if plan.penalty or plan.squares else -0.25)
 
     def loss(params: Tree) -> jax.Array:
         return objective.loss(objective.project(space.vector(params, "the parameters")))
@@ -151,7 +154,11 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
         )
         change = space.vector(updates, "the method's update")
         x = objective.project(v.add_scaled(old.x, 1, change))
-        if record := recorded(state):
+        record = recorded(state)
+        if record and plan.automatic:  # Nothing comes after the search.
+            new = Point(record["point"], record["value"], record["gradient"])
+            evaluations = record["evaluations"]
+        elif record:
             # Adding the search's own step back can miss its point, or a bound, by an ulp.
             x = v.select(v.equal(change, v.difference(record["point"], old.x)), record["point"], x)
             new, known = recall_or_evaluate(objective, x, record)
@@ -214,7 +221,7 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
     If the plan allows, Newton's method then gets one run of its own from the start, and the lower
     of the two ends is finished.
     """
-    infinity = jnp.full_like(start.value, jnp.inf)
+    eps, infinity = objective.eps, jnp.full_like(start.value, jnp.inf)
     limits = jnp.stack([run.steps + max(200, plan.max_steps // 6), plan.max_steps - 10, 2**31 - 1])
 
     def afresh(run: Run, point: Point, attempt: Any) -> _Newton:
@@ -234,7 +241,7 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
         # A loss that tends to 0 at 0 shrinks until it underflows. Rounding of the sizes that the
         # run has seen, in both the loss and the parameters, sets a nearer end.
         blur = v.each(lambda d, r: v.nonzero(d * r, jnp.inf), curvature.scale, run.reach)
-        floor = objective.eps**2 * jnp.minimum(start.value - point.value, v.least(blur) ** 2)
+        floor = eps**2 * jnp.minimum(start.value - point.value, v.least(blur) ** 2)
         progress = (here.value - point.value > resolution) | (
             remaining < 0.75 * old.least_remaining
         )
@@ -242,13 +249,15 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
         idle = jnp.where(progress, 0, old.idle + 1)
         ended = (remaining <= jnp.maximum(resolution / 100, floor)) & ~outcome.curves_down
         ended |= (idle >= 3) | jnp.isinf(old.radius) & jnp.isinf(outcome.radius)
-        # Once the step is tiny the loss's noise may already hide the rest, which is worth a look.
-        weighted = norm(v.each(jnp.multiply, curvature.scale, here.x))
-        close = remaining <= jnp.minimum(
-            objective.eps * weighted**2, objective.eps**0.5 * abs(here.value)
-        )
+        # A tiny step leaves the Hessian as it was, so what remains has shrunk with the gradient.
+        size = norm(v.each(jnp.multiply, curvature.scale, here.x)) ** 2
+        shrunk = remaining * _CONDITION * flattening(objective, curvature, here, point) ** 2
+        left = jnp.where(remaining <= eps**0.6 * size, jnp.fmin(shrunk, remaining), remaining)
+        # The loss's noise may already hide that much, which is worth a look.
+        close = left <= jnp.minimum(eps * size, eps**0.5 * abs(here.value))
         wanted = (ended | close) & unsettled(old) & (run.status == RUNNING)
 
+        outcome = outcome._replace(remaining=left)
         verdict = judge(objective, start, curvature, model, outcome, run.reach, floor, wanted)
         run = run._replace(evaluations=run.evaluations + verdict.evaluations)
         ended = wanted & (ended | (verdict.status != SEARCH_FAILED))

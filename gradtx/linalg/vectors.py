@@ -1,4 +1,4 @@
-"""Vectors as lists of real arrays. Nothing here joins the arrays, except `ravel`."""
+"""Vectors as lists of real arrays. Nothing here joins the arrays, except `ravel` and its users."""
 
 import functools
 import math
@@ -45,7 +45,7 @@ class Space:
 
     @functools.cached_property
     def point(self) -> Vector:
-        return split_complex(self.layout.arrays)
+        return self.split(self.layout.arrays)
 
     def split(self, leaves: Leaves) -> Vector:
         pairs = zip(leaves, self.layout.arrays, strict=True)
@@ -68,6 +68,20 @@ class Space:
 
     def vector(self, tree: Tree, what: str) -> Vector:
         return self.split(self.layout.pick(tree, what))
+
+
+class JoinedSpace(Space):
+    """The same space with all its entries in one array, so that no work repeats for each leaf."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._parts = split_complex(layout.arrays)
+
+    def split(self, leaves: Leaves) -> Vector:
+        return [ravel(super().split(leaves))]
+
+    def join(self, vector: Vector) -> Leaves:
+        return super().join(unravel(vector[0], self._parts))
 
 
 def outputs_as_vector(tree: Tree) -> Vector:

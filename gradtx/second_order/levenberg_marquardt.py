@@ -25,7 +25,9 @@ class LevenbergMarquardt(HessianFree):
         yield from super().init(layout)
         yield "largest", jnp.zeros((2, layout.real_size), v.dtype_of(v.Space(layout).point))
 
-    def curvature(self, step: Step, objective: Objective, start: Point) -> Curvature:
+    def curvature(
+        self, step: Step, objective: Objective, start: Point, idle: jax.Array
+    ) -> Curvature:
         def residuals(x: v.Vector) -> v.Vector:
             return v.outputs_as_vector(self.residuals(objective.space.params(x)))
 
@@ -44,7 +46,10 @@ class LevenbergMarquardt(HessianFree):
             weakness = jnp.nan_to_num((norms * size).max() / (effect * size), nan=1, posinf=1)
             return effect * jnp.clip(jnp.sqrt(weakness), 1, 100)
 
-        return dense_jacobian(start, values, push, rescale)
+        # Under `vmap`, finished fits go on executing. A matrix of zeros decomposes soonest.
+        return dense_jacobian(
+            start, values, lambda u: v.select(idle, v.zeros_like(values), push(u)), rescale
+        )
 
     def first_radius(self, start: Point, curvature: Curvature) -> jax.Array:
         return v.nonzero(0.3 * norm(v.each(jnp.multiply, curvature.scale, start.x)), jnp.inf)

@@ -139,13 +139,14 @@ def dense_jacobian(
     """
     columns = v.dense(push, point.x)
     scale, n = v.nonzero(rescale(jax.vmap(lambda column: norm([column]))(columns))), len(columns)
-    joined = jnp.vstack([columns / scale[:, None], v.ravel(residuals)]).T
-    triangle = jnp.linalg.qr(jnp.pad(joined, ((0, max(n + 1 - len(joined), 0)), (0, 0))), mode="r")
-    factor, target = triangle[:n, :n], triangle[:n, n]
+    factor, target = (columns / scale[:, None]).T, v.ravel(residuals)
+    if len(target) > n:
+        triangle = jnp.linalg.qr(jnp.column_stack([factor, target]), mode="r")
+        factor, target = triangle[:n, :n], triangle[:n, n]
 
     def model(free: Vector | None) -> Model:
         mask = jnp.ones_like(scale) if free is None else v.ravel(free)
-        left, singular, right = jnp.linalg.svd(factor * mask)
+        left, singular, right = jnp.linalg.svd(factor * mask, full_matrices=False)
         floor = (4 * v.epsilon(*point.x)) ** 2 * jnp.maximum(singular[0], 1) ** 2
         slopes = jnp.where(singular**2 > floor, singular * matmul(target, left), 0)
         basis = (mask / scale)[:, None] * right.T
@@ -223,6 +224,6 @@ def equilibrate(point: Point, product: Product, rounds: int = 4, probes: int = 4
         return v.each(lambda d, r: d * jnp.sqrt(jnp.where(r > 0, r, 1)), scale, rows)
 
     scale = jax.lax.fori_loop(0, rounds, improve, v.each(jnp.ones_like, point.x))
-    # Sampling noise would spread a clustered spectrum: leave alone what is near the typical scale.
+    # Sampling noise would spread a clustered spectrum, so each entry gives up a factor of 2.
     typical = jnp.exp(sum(jnp.log(d).sum() for d in scale) / v.size(scale))
-    return v.each(lambda d: jnp.where((d > typical / 2) & (d < typical * 2), typical, d), scale)
+    return v.each(lambda d: d / jnp.clip(d / typical, 1 / 2, 2), scale)

@@ -66,7 +66,9 @@ class Newton(TrustRegion):
         _check_size(layout)
         return super().init(layout)
 
-    def curvature(self, step: Step, objective: Objective, start: Point) -> Curvature:
+    def curvature(
+        self, step: Step, objective: Objective, start: Point, idle: jax.Array
+    ) -> Curvature:
         return dense_hessian(start, objective.hessian(start.x))
 
 
@@ -102,7 +104,9 @@ class NewtonCG(HessianFree):
     preconditioner: Tree | Callable | None
     operator: Callable | None
 
-    def curvature(self, step: Step, objective: Objective, start: Point) -> Curvature:
+    def curvature(
+        self, step: Step, objective: Objective, start: Point, idle: jax.Array
+    ) -> Curvature:
         space = objective.space
 
         def on_vectors(fn: Callable[[Tree], Tree], what: str) -> Product:

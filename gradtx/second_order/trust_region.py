@@ -139,7 +139,10 @@ class TrustRegion(Search):
         yield from super().init(layout)
         yield "radius", jnp.full((), jnp.inf, v.dtype_of(Space(layout).point))
 
-    def curvature(self, step: Step, objective: Objective, start: Point) -> Curvature:
+    def curvature(
+        self, step: Step, objective: Objective, start: Point, idle: jax.Array
+    ) -> Curvature:
+        """The curvature at `start`. If the method is `idle`, it will not be used."""
         raise NotImplementedError
 
     def first_radius(self, start: Point, curvature: Curvature) -> jax.Array:
@@ -148,7 +151,7 @@ class TrustRegion(Search):
     def search(
         self, updates: Leaves, step: Step, objective: Objective, start: Point, hopeless: jax.Array
     ) -> tuple[Point, jax.Array]:
-        key, curvature = step.claim("radius"), self.curvature(step, objective, start)
+        key, curvature = step.claim("radius"), self.curvature(step, objective, start, hopeless)
         if not start.x:
             return start, jnp.int32(0)
         radius = jnp.where(step.count == 0, self.first_radius(start, curvature), step.state[key])
