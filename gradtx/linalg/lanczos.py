@@ -21,10 +21,9 @@ class Eigenpair(NamedTuple):
 
 
 class _Krylov(NamedTuple):
-    basis: Leaves  # Each leaf's part of the basis vectors, stacked.
+    basis: Leaves  # Each leaf's part of the basis vectors, stacked. Row `filled` is the next one.
     projected: jax.Array
     filled: jax.Array
-    following: Vector
     values: jax.Array
     rotation: jax.Array
     error: jax.Array
@@ -40,6 +39,10 @@ def remove(basis: Leaves, x: Vector, used: Any = True) -> tuple[Vector, jax.Arra
 
 def unit(x: Vector) -> Vector:
     return v.scaled(1 / v.nonzero(norm(x)), x)
+
+
+def _with_row(stacks: Leaves, row: Scalar, x: Vector) -> Leaves:
+    return v.each(lambda stack, a: jax.lax.dynamic_update_index_in_dim(stack, a, row, 0), stacks, x)
 
 
 def top_eigenpair(
@@ -63,11 +66,11 @@ def top_eigenpair(
         return ~k.converged & (k.products < max_products) & ~jnp.isnan(k.error)
 
     def extend(k: _Krylov) -> _Krylov:
-        basis = v.each(lambda stack, q: stack.at[k.filled].set(q), k.basis, k.following)
         # Twice is enough to stay orthogonal, even when nearly all of the product cancels.
-        rest, column = remove(basis, product(k.following), rows <= k.filled)
-        rest, correction = remove(basis, rest, rows <= k.filled)
-        column, beta = column + correction, norm(rest)
+        used = jnp.arange(width + 1) <= k.filled
+        rest, column = remove(k.basis, product([stack[k.filled] for stack in k.basis]), used)
+        rest, correction = remove(k.basis, rest, used)
+        column, beta = (column + correction)[:width], norm(rest)
         projected = k.projected.at[k.filled].set(column).at[:, k.filled].set(column)
 
         scale = jnp.maximum(abs(projected).max(), beta)
@@ -77,34 +80,25 @@ def top_eigenpair(
         residual = beta * abs(rotation[k.filled, -1])
         settled = 2 * residual <= jnp.maximum(tolerance * abs(values[-1]), noise)
         converged = settled & (k.products + 1 >= min_products) | (beta <= noise)
-        following, error = v.scaled(1 / v.nonzero(beta), rest), 2 * residual + noise
-        return _Krylov(
-            basis,
-            projected,
-            k.filled + 1,
-            following,
-            values,
-            rotation,
-            error,
-            converged,
-            k.products + 1,
-        )
+        # Written last, after all that reads the basis, this needs no copy of it.
+        basis = _with_row(k.basis, k.filled + 1, v.scaled(1 / v.nonzero(beta), rest))
+        error, products = 2 * residual + noise, k.products + 1
+        return _Krylov(basis, projected, k.filled + 1, values, rotation, error, converged, products)
 
     def cycle(k: _Krylov) -> _Krylov:
         """Fill the basis, then start it again from the best vectors in it."""
         k = jax.lax.while_loop(lambda k: unfinished(k) & (k.filled < width), extend, k)
-        best = k.rotation[:, ::-1][:, :kept].T
+        best = jnp.pad(k.rotation[:, ::-1][:, :kept].T, ((0, 1), (0, 1))).at[kept, width].set(1)
         basis = v.each(
-            lambda stack, top: stack.at[:kept].set(top), k.basis, v.expand(best, k.basis)
+            lambda old, new: old.at[: kept + 1].set(new), k.basis, v.expand(best, k.basis)
         )
         projected = jnp.diag(jnp.where(rows < kept, k.values[::-1], 0))
         return k._replace(basis=basis, projected=projected, filled=jnp.int32(kept))
 
     square = jnp.zeros((width, width), dtype)
-    basis, none = [fresh_stack(leaf, width) for leaf in start], jnp.int32(0)
-    first = _Krylov(
-        basis, square, none, unit(start), square[0], square, square[0, 0], none > 0, none
-    )
+    basis, none = [fresh_stack(leaf, width + 1) for leaf in start], jnp.int32(0)
+    basis = _with_row(basis, 0, unit(start))
+    first = _Krylov(basis, square, none, square[0], square, square[0, 0], none > 0, none)
     end = jax.lax.while_loop(unfinished, cycle, first)
     vector = [stack[0] for stack in end.basis]
     return Eigenpair(end.values[-1], end.error, end.converged, end.products, vector)

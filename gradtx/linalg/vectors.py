@@ -138,7 +138,8 @@ def everywhere(test: Callable, *vectors: Vector) -> jax.Array:
 
 
 def equal(a: Vector, b: Vector) -> jax.Array:
-    return everywhere(jnp.equal, a, b)
+    """Whether two vectors are the same, and finite."""
+    return all_zero([abs(x - y) for x, y in zip(a, b, strict=True)])
 
 
 def peak(x: Vector) -> jax.Array:

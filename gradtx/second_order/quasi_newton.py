@@ -130,14 +130,18 @@ class LimitedMemory(QuasiNewton):
         if narrow := any(map(is_narrow, old["pairs"])):
             rounded = lambda vector: [round_to(leaf, jnp.bfloat16) for leaf in vector]
             pair = pair._replace(s=rounded(pair.s), y=rounded(pair.y))
-        new = [jnp.stack(leaves) for leaves in zip(pair.s, pair.y, strict=True)]
-        insert = lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, cast(b, a.dtype), 2 * slot, 0)
-        pairs = v.each(insert, old["pairs"], new)
+
+        def insert(rows: jax.Array, s: jax.Array, y: jax.Array) -> jax.Array:
+            # Unlike `stack`, this is computed straight into the history.
+            both = jnp.where(jax.lax.broadcasted_iota(int, (2, *s.shape), 0) == 0, s, y)
+            return jax.lax.dynamic_update_slice_in_dim(rows, cast(both, rows.dtype), 2 * slot, 0)
+
+        pairs = v.each(insert, old["pairs"], pair.s, pair.y)
 
         # The history is read twice in all: here and in the last line. Its products with the new
         # `y` are the change in its products with the gradient.
         projections = v.project(pairs, vector).reshape(size, 2)
-        sy, yy = v.project(new, pair.y)
+        sy, yy = v.dot(pair.s, pair.y), v.dot(pair.y, pair.y)
         memory, usable, forget = _review(old, pair, sy, yy)
         with_y = (projections - old["projections"]) * binade(pair.unit, old["unit"])[1]
         if narrow or vector is not pair.gradient:  # Then `y` is not quite that change.
