@@ -90,6 +90,16 @@ def test_cutting_a_leaf_into_blocks_gathers_nothing(mesh):
     assert all(np.prod(list(map(int, shape.split(",")))) < 256 for shape in gathered)
 
 
+@pytest.mark.parametrize("method", [gx.soap, gx.shampoo])
+def test_factors_never_travel(method, mesh):
+    tx = method(0.01, matrices=gx.Matrix(max_size=64))
+    with jax.set_mesh(mesh):
+        params = place(start(128), mesh)
+        program = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
+    moved = re.findall(r"= (.*) (?:all-reduce|all-gather|collective-permute)\(", program)
+    assert moved and not any(",64,64]" in shapes for shapes in moved)
+
+
 def test_drivers_and_diagnostics(mesh):
     data = np.float32(np.random.default_rng(1).normal(1, 0.1, size=(64, 16)))
     fun = lambda params, x: loss(jax.tree.map(lambda p: p * x.mean(), params))

@@ -163,3 +163,26 @@ def test_goes_on_from_a_given_state_but_not_from_a_diverged_run():
     )
     with pytest.raises(ValueError, match="diverged, so it cannot go on"):
         gx.fit(loss, first._replace(status="diverged"), (), tx, **options)
+
+
+@pytest.mark.parametrize("optimizer", [gx.adam, gx.soap, optax.adam])
+def test_sweep_skips_the_steps_that_fit_skips(optimizer):
+    def counting(p, x, y, state):
+        return ((x @ p["w"]).sum(1) - y).std(), state + y.mean()
+
+    data, start = (X, np.where(np.arange(50) == 7, np.nan, Y)), {"w": np.eye(2, dtype="f4")}
+    options = {"batch_size": 10, "epochs": 2, "held_out": (X, Y), "model_state": 0.0}
+    found = gx.sweep(counting, start, data, optimizer, [0.01, 0.1], progress=False, **options)
+    alone = fit(counting, start, data, found.best.tx, **options)
+    assert alone.skipped == 2
+    assert_allclose(found.best.curves[0], alone.history.loss, 1e-4)
+    assert_allclose(found.best.loss, alone.held_out_loss, 1e-4)
+
+
+@pytest.mark.parametrize("count", [1792, 1031])
+def test_held_out_loss_is_the_mean_over_all_examples(count):
+    x = np.random.default_rng(0).normal(size=(count, 2))
+    options = {"batch_size": 10, "steps": 0, "held_out": (x, x[:, 0])}
+    assert_allclose(
+        fit(loss, START, (X, Y), gx.sgd(0.1), **options).held_out_loss, (x[:, 0] ** 2).mean(), 1e-5
+    )

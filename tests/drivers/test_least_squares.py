@@ -117,3 +117,13 @@ def test_standard_errors_agree_with_curve_fit_and_show_what_is_undetermined():
 def test_scipys_pairs_are_not_taken_for_lower_and_upper():
     with pytest.raises(ValueError, match="SciPy's pair"):
         gx.minimize(jnp.sum, [0.5, 3], bounds=[(0, 1), (2, 10)])
+
+
+@pytest.mark.parametrize("count", [3, 10])
+@pytest.mark.parametrize("bounds", [None, (0, {"w": 5e3, "c": None})])
+def test_no_more_residuals_than_parameters(count, bounds, x64):
+    y = A[:count, :9] @ np.arange(9.0, 0, -1) + 2
+    misfit = lambda p: A[:count, :9] @ p["w"] + p["c"] ** 3 - y
+    result = gx.least_squares(misfit, {"w": np.ones(9), "c": 1}, bounds=bounds)
+    assert result.success and abs(misfit(result.params)).max() < 1e-9
+    assert not bounds or result.params["w"].min() >= 0

@@ -246,3 +246,17 @@ def test_losses_that_forward_mode_cannot_differentiate(name):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("second", [np.float64(0), np.float32(0), np.complex128(0)])
+def test_a_tree_keeps_its_shapes_and_dtypes_along_the_path(second, x64):
+    start = {"a": np.zeros((2, 3)), "b": second, "frozen": np.int32(4)}
+    target = np.arange(6).reshape(2, 3)
+    loss = lambda p: ((p["a"] - target) ** 2).sum() + ((d := p["b"] - 2) * d.conj()).real
+    result = gx.minimize(loss, start, history="params")
+    assert result.success and result.params["frozen"] == 4
+    assert result.params["b"].dtype == second.dtype
+    for key, value in ("a", target), ("b", 2):
+        assert_allclose(result.params[key], value, atol=1e-6)
+        assert_allclose(result.history.params[key][0], start[key])
+        assert_allclose(result.history.params[key][-1], value, atol=1e-5)

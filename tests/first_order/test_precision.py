@@ -123,3 +123,9 @@ def test_derivative_by_the_rate_with_a_zero_gradient_entry(name, x64):
     value_and_slope = jax.jit(jax.value_and_grad(final_loss))
     difference = (value_and_slope(0.1 + 1e-6)[0] - value_and_slope(0.1 - 1e-6)[0]) / 2e-6
     assert_allclose(value_and_slope(0.1)[1], difference, rtol=1e-6)
+
+
+def test_the_root_mean_square_is_right_at_every_exponent(dtype):
+    info = jnp.finfo(dtype)
+    x = np.ldexp(1.75, np.arange(info.minexp + 2, info.maxexp)).astype(dtype)
+    assert_allclose(updates_for(gx.running_rms(0.75), x[None], 0 * x)[0], x / 2, rtol=2 * info.eps)

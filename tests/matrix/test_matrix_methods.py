@@ -178,3 +178,13 @@ def test_blocks_and_stacks_act_as_separate_matrices(method, x64):
             method(1, matrices=gx.Matrix(max_size=4)), gradients, np.zeros((4, 8))
         )
         assert_allclose(blocked, np.concatenate([apart[:, 0], apart[:, 1]], axis=-1), atol=1e-8)
+
+
+def test_muon_does_not_depend_on_how_matrices_are_batched(monkeypatch, x64):
+    rng = np.random.default_rng(0)
+    gradients = [rng.normal(size=shape) for shape in [(4, 5), (5, 4), (2, 4, 5), (4, 5), (4, 5)]]
+    tx = gx.orthogonalize()
+    apply = lambda: jax.jit(lambda g: tx.update(g, tx.init(g))[0])(gradients)
+    together = apply()
+    monkeypatch.setattr("gradtx.matrix.orthogonal._BATCH", 40)
+    chex.assert_trees_all_close(apply(), together, atol=1e-12)
