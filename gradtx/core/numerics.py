@@ -116,9 +116,8 @@ def positions(shape: tuple[int, ...]) -> jax.Array:
 
 def scramble(values: Scalar, seed: Scalar) -> jax.Array:
     """32 bits that look random, from MurmurHash3's finalizer. It compiles far faster than a key."""
-    bits = (jnp.uint32(values) + 1) * np.uint32(0x9E3779B9) + jnp.uint32(seed) * np.uint32(
-        0x632BE5AB
-    )
+    bits = (jnp.uint32(values) + 1) * np.uint32(0x9E3779B9)
+    bits += jnp.uint32(seed) * np.uint32(0x632BE5AB)
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
         bits = (bits ^ (bits >> shift)) * np.uint32(factor)
     return bits ^ (bits >> 16)

@@ -134,9 +134,8 @@ def diagnostic(*traced: str) -> Callable[[Callable], Callable]:
             varying = {name: options.pop(name) for name in traced}
             batch_size = None if batch_size is None else COUNT.check("batch_size", batch_size)
             data = as_start(params), as_arrays(args), key, as_arrays(varying)
-            result, finite, value = compiled(run, (fun,), (batch_size, tuple(options.items())))(
-                data
-            )
+            call = compiled(run, (fun,), (batch_size, tuple(options.items())))
+            result, finite, value = call(data)
             if not isinstance(finite, jax.core.Tracer) and not np.asarray(finite):
                 raise ValueError(
                     f"the loss or its derivatives are not finite here: the loss is {value}"

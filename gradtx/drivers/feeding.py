@@ -39,13 +39,8 @@ class Feed(NamedTuple):
     steps: int
 
     def pace(self, evaluate_every: int | None, log_rows: int, log_params: bool) -> Pace:
-        return Pace(
-            self.batch_size,
-            evaluate_every,
-            min(max(2 * self.period, 10), 100),
-            log_rows,
-            log_params,
-        )
+        patience = min(max(2 * self.period, 10), 100)
+        return Pace(self.batch_size, evaluate_every, patience, log_rows, log_params)
 
 
 def length(epochs: int | None, steps: int | None) -> tuple[int | None, int | None]:

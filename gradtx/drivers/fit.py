@@ -153,19 +153,17 @@ def fit(
             "curvature.report(..., optimizer=(tx, state)) at the start gives the stable limit"
         )
     if earlier:
-        at = Position(
-            trained, _without_record(earlier.opt_state), earlier.model_state, *earlier.position
-        )
+        at = Position(trained, earlier.opt_state, earlier.model_state, *earlier.position)
+        opt_state = earlier.opt_state if opt_state is None else opt_state
     else:
-        at = compiled(_begin, (), (tx,))(
-            (trained, model_state, np.uint32(SEED.check("seed", seed)))
-        )
+        seed = SEED.check("seed", seed)
+        at = compiled(_begin, (), (tx,))((trained, model_state, np.uint32(seed)))
     if opt_state is not None:
         at = at._replace(opt_state=_without_record(opt_state))
     check_noise(tx, at.opt_state, loss, stream or source.batch_size is not None)
 
-    every = (
-        source.period if evaluate_every is None else COUNT.check("evaluate_every", evaluate_every)
+    every = COUNT.check(
+        "evaluate_every", source.period if evaluate_every is None else evaluate_every
     )
     pace = source.pace(every, 1 if stream else 64 if keep_params else 4096, keep_params)
     run = compiled(_run, (loss,), (tx, pace))
@@ -201,27 +199,15 @@ def fit(
         bar.set_description(status)
 
     at, logs, report = done
-    history = _extend(
-        earlier and earlier.history, logs, trained if keep_params else None, every, held_out
-    )
+    start = trained if keep_params else None
+    history = _extend(earlier and earlier.history, logs, start, every, held_out)
     final = None
-    if held_out is not None:
-        is_known = report.steps in history.held_out_steps[-1:]
-        final = float(
-            history.held_out[-1]
-            if is_known
-            else compiled(_evaluate, (loss,), (tx, pace))((at, others, held_out))
-        )
-    return Fit(
-        merge(at.params, others),
-        *at[1:3],
-        history,
-        status,
-        report.steps,
-        report.skipped,
-        final,
-        at[3:],
-    )
+    if report.steps in history.held_out_steps[-1:] and held_out is not None:
+        final = float(history.held_out[-1])
+    elif held_out is not None:
+        final = float(compiled(_evaluate, (loss,), (tx, pace))((at, others, held_out)))
+    counts = report.steps, report.skipped
+    return Fit(merge(at.params, others), *at[1:3], history, status, *counts, final, at[3:])
 
 
 def _without_record(state: Tree) -> Tree:

@@ -72,9 +72,8 @@ def sweep(
     initial, start = (params, None) if makes_params else (None, as_start(params))
     shared = start, model_state, source.data, held_out, source.steps
     if memory is None:
-        memory = (jax.local_devices()[0].memory_stats() or {}).get(
-            "bytes_limit", 2 * _HOST_MEMORY
-        ) // 2
+        device = jax.local_devices()[0].memory_stats() or {}
+        memory = device["bytes_limit"] // 2 if "bytes_limit" in device else _HOST_MEMORY
 
     factories = _named(optimizers)
     grids = {name: _grid_for(name, factory, grid, factories) for name, factory in factories.items()}

@@ -66,22 +66,9 @@ def merge(trained: Tree, others: Tree) -> Tree:
 
 
 def begin(tx: Any, trained: Tree, model_state: Tree, seed: Any) -> Position:
-    zero, (opt_state, model_state) = (
-        jnp.int32(0),
-        jax.tree.map(strong, (tx.init(trained), model_state)),
-    )
-    return Position(
-        trained,
-        opt_state,
-        model_state,
-        jnp.uint32(seed),
-        zero,
-        zero,
-        jnp.float32(jnp.inf),
-        zero,
-        zero,
-        zero > 0,
-    )
+    states, zero = jax.tree.map(strong, (tx.init(trained), model_state)), jnp.int32(0)
+    ceiling, diverged = jnp.float32(jnp.inf), jnp.array(False)
+    return Position(trained, *states, jnp.uint32(seed), zero, zero, ceiling, zero, zero, diverged)
 
 
 def wants(loss: Callable, *names: str) -> str | None:
@@ -123,11 +110,11 @@ class Trainer:
             )
         if wants(self.loss, "train"):
             keywords["train"] = train
+        if at.model_state is not None:
+            keywords["state"] = at.model_state
+        out = self.loss(merge(params, self.others), *batch, **keywords)
         if at.model_state is None:
-            return widen(
-                scalar_loss(self.loss(merge(params, self.others), *batch, **keywords))
-            ), None
-        out = self.loss(merge(params, self.others), *batch, state=at.model_state, **keywords)
+            out = out, None
         if not isinstance(out, tuple) or len(out) != 2:
             raise TypeError("with model_state, the loss must return a pair (loss, new state)")
         return widen(scalar_loss(out[0])), out[1]

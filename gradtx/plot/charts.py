@@ -26,6 +26,19 @@ def _curve(label: str, run: Any) -> np.ndarray:
     return np.asarray(getattr(history, "loss", getattr(history, "value", history)), float)
 
 
+def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The start of each of up to 300 stretches, and the mean of its finite values."""
+    starts, finite = np.arange(0, len(values), -(-len(values) // 300) or 1), np.isfinite(values)
+    totals = np.add.reduceat(np.where(finite, values, 0), starts)
+    with np.errstate(invalid="ignore"):
+        return starts, totals / np.add.reduceat(1 * finite, starts)
+
+
+def _ceiling(first: float) -> float:
+    """A loss above this has all but diverged, and would squash the rest of the picture."""
+    return first + 3 * abs(first)
+
+
 def losses(runs: Any, *, ax: Axes | None = None) -> Axes:
     """Draw each run's loss against the step, with its held-out loss dashed.
 
@@ -37,28 +50,18 @@ def losses(runs: Any, *, ax: Axes | None = None) -> Axes:
     ax, entries, shown = axes(ax, "step", "loss"), [], [np.zeros(0)]
     for index, (label, run) in enumerate(labelled(runs).items()):
         values = _curve(label, run)
-        starts = np.arange(0, len(values), -(-len(values) // 300) or 1)
-        finite = np.isfinite(values)
-        with np.errstate(invalid="ignore"):
-            means = np.add.reduceat(np.where(finite, values, 0), starts) / np.add.reduceat(
-                1 * finite, starts
-            )
+        starts, means = _thinned(values)
         first = means[np.isfinite(means)][:1].sum()
-        tame = means <= first + 3 * abs(first)
-        diverged = getattr(run, "status", None) == "diverged" or not finite[-1:].all()
+        diverged = getattr(run, "status", None) == "diverged" or not np.isfinite(values[-1:]).all()
         (curve,) = ax.plot(starts, np.clip(means, -1e30, 1e30), **line(index))
         entries.append((curve, f"{label} (diverged)" if diverged else label))
-        shown.append(means[tame])
+        shown.append(means[means <= _ceiling(first)])
         history: Any = getattr(run, "history", None)
-        if len(held_out := getattr(history, "held_out", ())):
-            style: dict = line(index) | {
-                "linestyle": "--",
-                "marker": "." if len(held_out) < 30 else "",
-            }
-            entries.append(
-                (ax.plot(history.held_out_steps, held_out, **style)[0], f"{label}, held out")
-            )
-            shown.append(np.extract(np.less_equal(held_out, first + 3 * abs(first)), held_out))
+        if len(held_out := np.asarray(getattr(history, "held_out", ()))):
+            dashed: dict = line(index) | {"linestyle": "--", "marker": "." * (len(held_out) < 30)}
+            (curve,) = ax.plot(history.held_out_steps, held_out, **dashed)
+            entries.append((curve, f"{label}, held out"))
+            shown.append(held_out[held_out <= _ceiling(first)])
     fit_height(ax, np.concatenate(shown))
     legend(ax, entries)
     return ax
@@ -82,10 +85,8 @@ def sweep(result: Sweep, setting: str | None = None, *, ax: Axes | None = None) 
     values = [x for grid in grids.values() for x in grid]
     numeric = all(isinstance(x, int | float) and not isinstance(x, bool) for x in values)
     for index, (name, grid) in enumerate(grids.items()):
-        grid, trials = (
-            sorted(grid) if numeric else grid,
-            [t for t in result.trials if t.name == name],
-        )
+        grid = sorted(grid) if numeric else grid
+        trials = [trial for trial in result.trials if trial.name == name]
         x = np.array(grid if numeric else [str(value).replace("$", r"\$") for value in grid])
         y = np.array(
             [min(t.loss for t in trials if t.settings[setting] == value) for value in grid]
@@ -101,9 +102,8 @@ def sweep(result: Sweep, setting: str | None = None, *, ax: Axes | None = None) 
         ax.set_xscale("log")
     finite = np.extract(np.isfinite(every := np.concatenate(shown)), every)
     if finite.size:
-        # Rates too low to move say where the runs began. What is far above that nearly diverged.
         start = np.nanmedian([trial.curves[:, 0].mean() for trial in result.trials])
-        fit_height(ax, finite[finite <= max(start + 3 * abs(start), finite.min())])
+        fit_height(ax, finite[finite <= max(_ceiling(start), finite.min())])
     legend(ax, entries)
     return ax
 
@@ -149,15 +149,12 @@ def slice(
         direction, label = layout.place([-g.conj() for g in gradient]), "learning rate"
     direction = as_arrays(direction)
     slope = float(curvature.forecast(fun, params, *args, update=direction).first_order)
-    bend = (
-        float(curvature.along(fun, params, *args, direction=direction))
-        * float(norm(layout.pick(direction, "direction"))) ** 2
-    )
-    reach = abs(slope / bend) if slope and bend else 1.0
-    t = np.linspace(
-        *(span or (-0.5 * reach, 2.5 * reach) if slope < 0 or span else (-2 * reach, 2 * reach)),
-        101,
-    )
+    length = float(norm(layout.pick(direction, "direction")))
+    bend = float(curvature.along(fun, params, *args, direction=direction)) * length**2
+    if span is None:
+        reach = abs(slope / bend) if slope and bend else 1.0
+        span = (-0.5 * reach, 2.5 * reach) if slope < 0 else (-2 * reach, 2 * reach)
+    t = np.linspace(*span, 101)
     along = lambda t: fun(apply_updates(params, jax.tree.map(lambda d: t * d, direction)), *args)
     values, here = np.asarray(jax.lax.map(along, t), float).ravel(), float(fun(params, *args))
 
