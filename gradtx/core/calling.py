@@ -8,7 +8,7 @@ import gc
 import types
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -64,6 +64,11 @@ class Form:
             x if kind is None else next(sources[kind]) for kind, x in self._slots
         )
 
+    @property
+    def fixed(self) -> list:
+        """The leaves that are not data."""
+        return [x for kind, x in self._slots if kind is None]
+
     def __hash__(self) -> int:
         return hash(self._key)
 
@@ -87,44 +92,55 @@ def compiled(body: Callable, functions: tuple, settings: tuple) -> Callable[[Tre
     """`data -> body(*functions, *settings, data)` under `jit`, shared between equal requests.
 
     `data` may hold strings and other objects that are not arrays. A plain `jit` would go on using
-    the values that `functions` closed over when it first saw them, and a notebook changes those
-    all the time.
+    the values that those objects held, and that `functions` closed over, when it first saw them.
+    A notebook changes them all the time.
     """
     key = body, *map(hashable, (*functions, *settings))
-    found = _cache.pop(key, None)
-    if found and not _same(found.surroundings, _surroundings(functions)):
+    return _current(_cache, key, functools.partial(body, *functions, *settings), functions)
+
+
+def _current(cache: OrderedDict, key: Hashable, fn: Callable, watched: Sequence) -> "_Compiled":
+    """The compilation of `fn` under `key`, made anew if anything `watched` has changed."""
+    found = cache.pop(key, None)
+    if found and not _same(found.surroundings, _surroundings(watched, found.logs)):
         # While the old trace lives, JAX reuses its float32 copy of a changed NumPy array.
         found = None
         while gc.collect():
             pass
-    _cache[key] = found = found or _Compiled(body, functions, settings)
-    if len(_cache) > _CACHE_SIZE:
-        _cache.popitem(last=False)
+    cache[key] = found = found or _Compiled(fn, watched)
+    if len(cache) > _CACHE_SIZE:
+        cache.popitem(last=False)
     return found
 
 
 class _Compiled:
-    def __init__(self, body: Callable, functions: tuple, settings: tuple) -> None:
+    def __init__(self, fn: Callable, watched: Sequence) -> None:
         self.surroundings: list = []
+        self.logs: set[int] = set()  # The lists that tracing adds to.
+        self._by_form: OrderedDict[Form, _Compiled] = OrderedDict()
 
-        def run(data: Tree, form: Form | None) -> Any:
-            result = body(*functions, *settings, form.fill(data) if form else data)
+        def run(data: Tree) -> Any:
+            lists = [(x, len(x)) for x in _surroundings(watched, self.logs) if type(x) is list]
+            result = fn(data)
             # Taken after tracing, so that a function which counts its own calls is not new.
-            self.surroundings = _surroundings(functions)
+            self.logs |= {id(x) for x, length in lists if len(x) != length}
+            self.surroundings = _surroundings(watched, self.logs)
             return result
 
-        self._run = jax.jit(run, static_argnums=1)
+        self._run, self._jitted = run, jax.jit(run)
 
     def __call__(self, data: Tree) -> Any:
         if all(map(_is_data, leaf_types(data))):
-            return self._run(data, None)
+            return self._jitted(data)
         form, arrays = Form.split(data, _DATA, is_leaf=is_transformation)
-        return self._run(arrays, form)
+        objects = [x for x in form.fixed if not is_transformation(x)]
+        filled = lambda arrays: self._run(form.fill(arrays))
+        return _current(self._by_form, form, filled, objects)._jitted(arrays)
 
 
-def _surroundings(functions: tuple) -> list:
-    seen: set[int] = set()
-    return [value for fn in functions for value in _reads(fn, seen, 4)]
+def _surroundings(watched: Sequence, skipped: set[int]) -> list:
+    seen = set(skipped)
+    return [value for root in watched for value in _reads(root, seen, 4)]
 
 
 def _same(old: list, new: list) -> bool:
@@ -144,6 +160,12 @@ def _contents(cell: types.CellType) -> Any:
         return cell.cell_contents
 
 
+def _checksum(array: np.ndarray) -> bytes:
+    if array.dtype.hasobject:
+        return zlib.crc32(repr(array.tolist()).encode()).to_bytes(4)
+    return zlib.crc32(np.ascontiguousarray(array).view("u1").data).to_bytes(4)
+
+
 def _reads(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
     """`value`, and the variables, attributes and NumPy contents that it refers to."""
     if not isinstance(value, types.MethodType):  # Each lookup makes a new one.
@@ -152,8 +174,8 @@ def _reads(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
         return
     seen.add(id(value))
     parts: Any = ()
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        yield zlib.crc32(np.ascontiguousarray(value).view("u1").data).to_bytes(4)
+    if isinstance(value, np.ndarray) or hasattr(type(value), "to_numpy"):  # Or a data frame.
+        yield _checksum(np.asarray(value))
     elif isinstance(value, types.FunctionType):
         if not (value.__module__ or "").startswith(("jax.", "flax.", "optax.", "gradtx.")):
             cells = map(_contents, value.__closure__ or ())
@@ -162,7 +184,7 @@ def _reads(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
         parts = value.__func__, value.__self__
     elif isinstance(value, functools.partial):
         parts = value.func, *value.args, *value.keywords.values()
-    elif isinstance(value, dict | tuple):
+    elif isinstance(value, dict | tuple | list | set):
         parts = value.values() if isinstance(value, dict) else value
     else:
         parts = getattr(value, "__dict__", {}).values()

@@ -26,18 +26,26 @@ def is_number_list(node: Any) -> bool:
     return bool(_list_shape(node))
 
 
-def _only_arrays(tree: Tree) -> bool:
-    return all(
-        hasattr(kind, "shape") and not issubclass(kind, np.generic) for kind in leaf_types(tree)
-    )
+def _on_device(tree: Tree) -> bool:
+    return all(issubclass(kind, jax.Array) for kind in leaf_types(tree))
+
+
+def _as_array(x: Any) -> Any:
+    x = np.asarray(x) if type(x) is list else x
+    is_integer = type(x) is int or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu")
+    if is_integer and np.size(x):
+        # JAX would wrap a timestamp, say, round into 32 bits.
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(getattr(x, "dtype", int)))
+        if np.min(x) < limits.min or np.max(x) > limits.max:
+            return 1.0 * x
+    return x
 
 
 def as_arrays(tree: Tree) -> Tree:
-    """Turn each list of numbers in `tree` into an array."""
-    if _only_arrays(tree):
+    """Turn each list of numbers into an array, and integers too large for JAX into floats."""
+    if _on_device(tree):
         return tree
-    convert = lambda x: np.asarray(x) if type(x) is list else x
-    return jax.tree.map(convert, tree, is_leaf=lambda x: is_number_list(x) or hasattr(x, "init"))
+    return jax.tree.map(_as_array, tree, is_leaf=lambda x: is_number_list(x) or hasattr(x, "init"))
 
 
 def as_arguments(args: Any) -> tuple:
@@ -55,7 +63,7 @@ def as_start(params: Tree) -> Tree:
     """Numbers and lists of them become float arrays. So do integer arrays, if there is no other."""
     if isinstance(params, tuple) and hasattr(params, "params") and hasattr(params, "status"):
         raise TypeError("expected parameters, not the result of a run: pass result.params")
-    if _only_arrays(params) and any(map(is_trainable, jax.tree.leaves(params))):
+    if _on_device(params) and any(map(is_trainable, jax.tree.leaves(params))):
         return params
 
     def convert(node: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from gradtx.core.calling import compiled
 from gradtx.core.data import as_arrays, as_start, mean_over_batches
 from gradtx.core.leaves import Layout, cast
+from gradtx.core.numerics import all_finite
 from gradtx.core.settings import COUNT, Tree, checker
 from gradtx.curvature.operator import hessian_product, scalar_loss
 from gradtx.linalg import vectors as v
@@ -101,10 +102,11 @@ class Local:
         )
 
 
-def diagnostic(*traced: str) -> Callable[[Callable], Callable]:
+def diagnostic(*traced: str, checks_gradient: bool = True) -> Callable[[Callable], Callable]:
     """Turn `body(local, *, options)` into `f(fun, params, *args, options, batch_size, key)`.
 
-    Options named in `traced` are data. The others are part of what is compiled.
+    Options named in `traced` are data. The others are part of what is compiled. A diagnostic
+    whose work does not include the gradient may leave it unchecked.
     """
 
     def decorate(body: Callable) -> Callable:
@@ -117,7 +119,8 @@ def diagnostic(*traced: str) -> Callable[[Callable], Callable]:
             local.product  # noqa: B018  Linearize here, and not inside whichever loop is first.
             result = body(local, **dict(static), **options)
             numbers = [abs(x).sum() for x in Layout(result).trainable]
-            finite = jnp.isfinite(local.value) & ~jnp.isnan(sum(numbers))
+            known = [local.value, *local.gradient] if checks_gradient else [local.value]
+            finite = all_finite(known) & ~jnp.isnan(sum(numbers))
             shown = jax.tree.map(lambda x: jnp.where(finite, x, _failure(x)), result)
             return shown, finite, local.value
 
@@ -138,7 +141,8 @@ def diagnostic(*traced: str) -> Callable[[Callable], Callable]:
             result, finite, value = call(data)
             if not isinstance(finite, jax.core.Tracer) and not np.asarray(finite):
                 raise ValueError(
-                    f"the loss or its derivatives are not finite here: the loss is {value}"
+                    f"the loss or its derivatives are not finite here: the loss is {value}. "
+                    "If a run diverged, look at an earlier point, such as its start"
                 )
             return result
 

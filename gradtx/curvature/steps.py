@@ -13,7 +13,7 @@ from gradtx.linalg.lanczos import unit
 HESSIAN_LIMIT = 20_000
 
 
-@diagnostic("vector")
+@diagnostic("vector", checks_gradient=False)
 def hessian_vector_product(local: Local, *, vector: Tree) -> Tree:
     """The Hessian times `vector`, a tree like the parameters.
 

@@ -28,7 +28,7 @@ def as_batch(data: Tree) -> tuple:
     """The positional arguments that the loss gets, on the device."""
     is_several = type(data) is tuple or (type(data) is list and not is_number_list(data))
     arrays = as_arrays(tuple(data) if is_several else (data,))
-    place = lambda x: x if isinstance(x, jax.Array) else jax.device_put(np.asarray(x))
+    place = lambda x: x if isinstance(x, jax.Array) else jax.device_put(as_arrays(np.asarray(x)))
     return jax.tree.map(place, arrays)
 
 

@@ -17,6 +17,9 @@ from gradtx.second_order.trust_region import Outcome
 # Each probe moves by a multiple of: a few ulps, the softest direction, and the Newton step.
 _PROBES = [(1, 0, 0), (-3, 0, 0), (8, 0, 0)] + [(0, t, 0) for t in (1e-2, -1e-2, 1e-4, -1e-4)]
 _PROBES += [(0, 0, 1)]
+# A loss that cancels large terms is a staircase, whose treads may be far wider than an ulp. These
+# look for it, if the others leave the promised decrease unexplained.
+_LONGER = [(0, 0, t) for t in (1e-2, -1e-2, 7e-3, -4e-3)]
 
 
 class Verdict(NamedTuple):
@@ -30,7 +33,8 @@ class Verdict(NamedTuple):
 class _Findings(NamedTuple):
     noise: jax.Array
     lowest: Point
-    last: Point
+    newton: Point
+    visits: jax.Array
 
 
 def has_outgrown(objective: Objective, start: Point, point: Point) -> jax.Array:
@@ -65,7 +69,8 @@ def judge(
 
     def decide() -> Verdict:
         soft, singular = model().softest()
-        found = _probe(objective, point, reach, soft, outcome.first_step)
+        most = eps**0.5 * abs(point.value) / 4 + eps * abs(start.value - point.value)
+        found = _probe(objective, outcome, reach, soft, most)
         ulps = v.each(lambda d, x: eps * d * x, curvature.scale, point.x)
         noise = 4 * (found.noise + resolution)
         converged = outcome.remaining <= jnp.maximum(noise + 4 * v.dot(ulps, ulps), floor)
@@ -77,9 +82,9 @@ def judge(
         )
 
         # The last Newton step doubles the parameters' digits, though the loss cannot show it.
-        polished = converged & (found.last.value <= point.value + noise)
-        polished &= flattening(objective, curvature, point, found.last) < 1 / 2
-        final = found.last._replace(value=jnp.minimum(found.last.value, point.value))
+        polished = converged & (found.newton.value <= point.value + noise)
+        polished &= flattening(objective, curvature, point, found.newton) < 1 / 2
+        final = found.newton._replace(value=jnp.minimum(found.newton.value, point.value))
         escaped = found.lowest.value < point.value - jnp.maximum(noise, floor)
 
         def matters(d: jax.Array, x: jax.Array, r: jax.Array) -> jax.Array:
@@ -91,7 +96,7 @@ def judge(
             v.select(escaped, found.lowest, v.select(polished, final, point)),
             noise,
             flat & (abs(point.value) > jnp.maximum(noise, eps**1.5 * (start.value - point.value))),
-            jnp.int32(len(_PROBES)),
+            found.visits,
         )
 
     undecided = Verdict(jnp.int32(RUNNING), point, resolution, jnp.array(False), jnp.int32(0))
@@ -99,9 +104,13 @@ def judge(
 
 
 def _probe(
-    objective: Objective, point: Point, reach: Vector, soft: Vector, newton: Vector
+    objective: Objective, outcome: Outcome, reach: Vector, soft: Vector, most: jax.Array
 ) -> _Findings:
-    """Evaluate the loss nearby, to measure its noise and to catch what a quadratic cannot see."""
+    """Evaluate the loss nearby, to measure its noise and to catch what a quadratic cannot see.
+
+    The longer probes can put the noise no higher than `most`.
+    """
+    point, newton = outcome.point, outcome.first_step
     eps, x = objective.eps, point.x
 
     def ulp(a: jax.Array, r: jax.Array, sign: jax.Array) -> jax.Array:
@@ -111,16 +120,31 @@ def _probe(
     stretch = v.peak(v.each(lambda d, a: d / jnp.maximum(abs(a), 1), soft, x))
     soft = v.scaled(1 / v.nonzero(stretch), soft)
 
-    def visit(found: _Findings, weights: jax.Array) -> tuple[_Findings, None]:
-        a, b, c = weights
-        step = v.each(lambda u, s, n: a * u + b * s + jnp.where(c > 0, n, 0), ulps, soft, newton)
+    def visit(found: _Findings) -> _Findings:
+        a, b, c = jnp.array(_PROBES + _LONGER, objective.dtype)[found.visits]
+        step = v.each(
+            lambda u, s, n: a * u + b * s + jnp.where(c != 0, c * n, 0), ulps, soft, newton
+        )
         near = objective.at(objective.move(x, step))
-        # Over a few ulps the trapezoid rule is exact, so what it misses is rounding.
-        slope = v.each(lambda g, h: g / 2 + h / 2, point.gradient, near.gradient)
-        error = abs(near.value - point.value - v.dot(slope, v.difference(near.x, x)))
-        noise = jnp.where((a != 0) & near.finite, jnp.maximum(found.noise, error), found.noise)
+        # Over a few ulps the trapezoid rule is exact, so what it misses is rounding. Further on,
+        # only what lies outside the two slopes' forecasts is: no curve or kink explains that.
+        moved = v.difference(near.x, x)
+        first, second = v.dot(point.gradient, moved), v.dot(near.gradient, moved)
+        error = abs(near.value - point.value - first / 2 - second / 2)
+        error = jnp.where(a != 0, error, jnp.minimum(error - abs(second - first) / 2, most))
+        counts = near.finite & ((a != 0) | (found.visits >= len(_PROBES)))
         lower = (b != 0) & near.finite & (near.value < found.lowest.value)
-        return _Findings(noise, v.select(lower, near, found.lowest), near), None
+        return _Findings(
+            jnp.where(counts, jnp.maximum(found.noise, error), found.noise),
+            v.select(lower, near, found.lowest),
+            v.select(c == 1, near, found.newton),
+            found.visits + 1,
+        )
 
-    nothing = _Findings(jnp.zeros_like(point.value), point, point)
-    return jax.lax.scan(visit, nothing, jnp.array(_PROBES, objective.dtype))[0]
+    def unfinished(found: _Findings) -> jax.Array:
+        unexplained = outcome.remaining > 4 * (found.noise + objective.resolution(point.value))
+        hopeful = unexplained & (outcome.remaining <= 4 * most)
+        return found.visits < len(_PROBES) + hopeful * len(_LONGER)
+
+    nothing = _Findings(jnp.zeros_like(point.value), point, point, jnp.int32(0))
+    return jax.lax.while_loop(unfinished, visit, nothing)

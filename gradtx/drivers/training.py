@@ -66,9 +66,11 @@ def merge(trained: Tree, others: Tree) -> Tree:
 
 
 def begin(tx: Any, trained: Tree, model_state: Tree, seed: Any) -> Position:
-    states, zero = jax.tree.map(strong, (tx.init(trained), model_state)), jnp.int32(0)
-    ceiling, diverged = jnp.float32(jnp.inf), jnp.array(False)
-    return Position(trained, *states, jnp.uint32(seed), zero, zero, ceiling, zero, zero, diverged)
+    opt_state, model_state = jax.tree.map(strong, (tx.init(trained), model_state))
+    zero, ceiling, no = jnp.int32(0), jnp.float32(jnp.inf), jnp.array(False)
+    return Position(
+        trained, opt_state, model_state, jnp.uint32(seed), zero, zero, ceiling, zero, zero, no
+    )
 
 
 def wants(loss: Callable, *names: str) -> str | None:

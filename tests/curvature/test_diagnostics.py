@@ -198,3 +198,10 @@ def test_unequal_scales_do_not_make_a_point_degenerate():
     loss = lambda p, a, b: a * (p[0] / 100) ** 2 + b * (100 * p[1]) ** 2
     kinds = [curvature.classify(loss, [0, 0], a, b).kind for a, b in ((1, 1), (-1, -1), (0, 1))]
     assert kinds == ["minimum", "maximum", "degenerate"]
+
+
+def test_a_nan_gradient_behind_a_finite_loss_is_noticed():
+    labels = jnp.array([1, jnp.nan])
+    masked = lambda w: jnp.where(jnp.isnan(labels), 0, (w - labels) ** 2).sum()
+    with pytest.raises(ValueError, match="not finite"):
+        curvature.classify(masked, 1.0)

@@ -127,3 +127,19 @@ def test_no_more_residuals_than_parameters(count, bounds, x64):
     result = gx.least_squares(misfit, {"w": np.ones(9), "c": 1}, bounds=bounds)
     assert result.success and abs(misfit(result.params)).max() < 1e-9
     assert not bounds or result.params["w"].min() >= 0
+
+
+def test_a_peak_on_a_high_baseline_converges(x64):
+    t = np.linspace(0, 3, 40)
+    peak = lambda p: p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2))
+    y = peak([1, 1.5, 0.4]) + 0.05 * np.random.default_rng(0).normal(size=(50, 40))
+    solve = lambda y, base: gx.least_squares(lambda p: peak(p) + base - (y + base), [1, 1.3, 0.5])
+    result = jax.vmap(jax.vmap(solve, (0, None)), (None, 0))(y, jnp.array([0, 1e6]))
+    assert result.success.all()
+    assert_allclose(result.params[1], result.params[0], rtol=1e-5)
+
+
+def test_a_wrong_gradient_does_not_pass_for_noise(dtype):
+    loss = lambda x, tilt: 100 + (x - 1) ** 2 + jax.lax.stop_gradient(tilt * x)
+    result = jax.vmap(lambda tilt: gx.minimize(loss, -1, args=(tilt,)))(jnp.array([0.3, 1, 3]))
+    assert not result.success.any()

@@ -1,12 +1,14 @@
 """`minimize` finds the minimum, and says so only when it has."""
 
 import functools
+import types
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_breast_cancer
@@ -182,6 +184,29 @@ def test_new_args_compile_nothing_and_new_closed_over_values_count():
     assert gx.minimize(loss, 3, args=(2.0, "a")).params == pytest.approx(7)
     centre[0] = 6
     assert gx.minimize(loss, 3, args=(2.0, "a")).params == pytest.approx(8)
+
+
+def test_objects_that_change_in_place_count():
+    frame = pd.DataFrame({"y": [1.0, 3.0], "name": ["a", "b"]})
+    box, weights = types.SimpleNamespace(shift=0.0), [1.0, 1.0]
+
+    def loss(x, frame, box):
+        return jnp.array(weights) @ (x - frame.y.to_numpy() - box.shift) ** 2
+
+    solve = lambda: gx.minimize(loss, 0, args=(frame, box)).params
+    assert solve() == pytest.approx(2)
+    frame["y"] += 10
+    assert solve() == pytest.approx(12)
+    box.shift = 1.0
+    assert solve() == pytest.approx(13)
+    weights[1] = 0.0
+    assert solve() == pytest.approx(12)
+
+
+@pytest.mark.parametrize("times", [[10**10, 3 * 10**10], np.array([10**10, 3 * 10**10])])
+def test_large_integers_do_not_wrap(times):
+    result = gx.minimize(lambda x, t, unit: ((x - t / unit) ** 2).sum(), 0, args=(times, 10**10))
+    assert result.params == pytest.approx(2)
 
 
 def test_under_jit_and_vmap():
