@@ -20,7 +20,9 @@ def cell(builders):
     """Each builder returns a function to time, gradtx's first."""
     runs = dict(enumerate(build() for build in builders))
     first = [seconds(run) for run in runs.values()]
-    later = list(race(runs, rounds=5, turn=0.02).values())
+    later = [seconds(run) for run in runs.values()]
+    if len(runs) > 1 or later[0] < 0.5:
+        later = list(race(runs, rounds=5 if later[0] < 0.5 else 1, turn=0.02).values())
     memory = [max(peak_memory(run), 1e6) for run in runs.values()]
     shown = (first, duration), (later, duration), (memory, lambda size: f"{size / 1e6:.0f} MB")
     return ", ".join(

@@ -147,7 +147,7 @@ def _solver(point: Point, product: Product, free: Vector, converged: jax.Array) 
 
         def solve_free(b: Vector) -> tuple[Vector, jax.Array]:
             b = v.each(lambda a, f: jnp.where(f, -a, 0), b, free)
-            tolerance = max(eps**0.75, 1e-9)
+            tolerance = max(eps**0.75, 1e-10)
             found = conjugate_gradient(exact, b, tolerance, 10 * n, jnp.inf, model.precondition)
             # A step this long for its decrease has gone along a direction with no curvature.
             return found.step, found.converged & (found.decrease >= 4 * eps * found.length**2)

@@ -233,9 +233,7 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
         if v.size(here.x) <= DENSE_LIMIT:
             curvature = dense_hessian(here, product)
         else:
-            # The first full step is often the last, so it has to bring the parameters' digits.
-            tolerance = jnp.where(jnp.isinf(old.least_remaining), min(eps**0.4, 1e-4), 1e-4)
-            curvature = matrix_free(here, product, tolerance)
+            curvature = matrix_free(here, product, 1e-4)
         outcome, model = trust_step(objective, here, curvature, old.radius, ~unsettled(old))
         point, remaining = outcome.point, outcome.remaining
         run = _record(plan, old.run, point, outcome.evaluations, True)
