@@ -80,7 +80,8 @@ def scale_by_rms(
 
 
 def _track_output(rms: jax.Array, x: jax.Array, weight: Scalar, eps_root: Scalar) -> jax.Array:
-    return root_of_squares(rms, x * add_under_root(rms, eps_root), weight, weight)
+    # The output's square is `x**2 * (rms**2 + eps_root)`, so this needs no root of its own.
+    return root_of_squares(rms, x, weight * (1 - x * x), weight * eps_root)
 
 
 @recipe
