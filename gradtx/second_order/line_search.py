@@ -69,6 +69,8 @@ class LineSearch(Search):
                 promised = jnp.minimum(v.dot(start.gradient, v.difference(point.x, start.x)), 0)
             ceiling = jnp.minimum(start.value + self.decrease * promised, old.near.value)
             good = jnp.isfinite(trial.value + trial.slope) & (trial.value <= ceiling)
+            # The slopes break a tie, or a method could hop round its minimum for ever.
+            good &= (trial.value < start.value) | (trial.slope < -slope)
             # A stride too short to move any parameter must grow, if nothing longer has failed.
             stuck = v.equal(point.x, old.best.x)
             good |= stuck & jnp.isinf(old.far.stride)

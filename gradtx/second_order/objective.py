@@ -174,13 +174,15 @@ class Search(Rule):
         failures = jnp.where(unchanged, record["failures"], 0)
         hopeless = (failures >= 2) | ~start.finite
         end, evaluations = self.search(updates, step, objective, start, hopeless)
+        stayed = v.equal(end.x, start.x)
         step.state[key] = {
             "point": end.x,
-            "value": end.value,
+            # The caller may round the same point's loss differently, and will ask with its own.
+            "value": jnp.where(stayed, start.value, end.value),
             "gradient": end.gradient,
             "objective": identity,
             "evaluations": evaluations,
-            "failures": jnp.where(v.equal(end.x, start.x), jnp.clip(failures + 1, 0, 2), 0),
+            "failures": jnp.where(stayed, jnp.clip(failures + 1, 0, 2), 0),
         }
         visible = start.finite & all_finite(updates)
         change = v.each(lambda a, b: jnp.where(visible, a - b, jnp.nan), end.x, start.x)

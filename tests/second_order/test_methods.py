@@ -223,3 +223,13 @@ def test_weight_decay_before_a_search_is_refused():
     tx = gx.chain(gx.add_decayed_weights(0.1), gx.newton())
     with pytest.raises(ValueError, match="add the penalty to the loss"):
         tx.update(1.0, tx.init(1.0), 1.0, value_fn=jnp.cosh)
+
+
+@pytest.mark.parametrize("method", [gx.lbfgs, gx.bfgs])
+def test_no_method_hops_round_its_minimum(method):
+    def later_costs(k):
+        step = step_on(lambda x: k * x**2 + jnp.cosh(x - 1), method())
+        advance = lambda carry, _: (new := step(*carry), new[1]["search"]["evaluations"])
+        return jax.lax.scan(advance, (jnp.float32(3), method().init(3.0)), length=40)[1][25:]
+
+    assert not jax.vmap(later_costs)(jnp.linspace(0.1, 10, 300)).any()
