@@ -13,8 +13,6 @@ import pytest
 
 import gradtx
 
-if jax.__version_info__ < (0, 11):  # The older emitters compile a third sooner.
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_num_cpu_devices", 4)
 
 

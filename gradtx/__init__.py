@@ -21,12 +21,6 @@ from gradtx.core.algebra import (
 )
 from gradtx.core.leaves import apply_updates
 from gradtx.core.transformation import Transformation, recipe
-from gradtx.drivers.fit import Fit, fit
-from gradtx.drivers.minimize import least_squares, minimize
-from gradtx.drivers.ranking import Sweep
-from gradtx.drivers.result import Result
-from gradtx.drivers.sweep import sweep
-from gradtx.drivers.uncertainty import standard_errors
 from gradtx.first_order.averages import (
     bias_correction,
     blend_with_past,
@@ -82,6 +76,12 @@ from gradtx.second_order.newton import newton, newton_cg, scale_by_newton
 from gradtx.second_order.objective import value_and_grad_from_state, with_loss
 from gradtx.second_order.quasi_newton import bfgs, lbfgs, scale_by_bfgs, scale_by_lbfgs
 from gradtx.second_order.tracking import track_sharpness
+from gradtx.solvers.minimize import least_squares, minimize
+from gradtx.solvers.result import Result
+from gradtx.solvers.uncertainty import standard_errors
+from gradtx.training.fit import Fit, fit
+from gradtx.training.ranking import Sweep
+from gradtx.training.sweep import sweep
 
 __version__ = "0.1.0"
 __all__ = [

@@ -13,8 +13,8 @@ from gradtx.core.leaves import Layout, apply_updates
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Tree
 from gradtx.curvature.sampled import Spectrum
-from gradtx.drivers.ranking import Sweep, Trial
 from gradtx.plot.style import axes, fit_height, labelled, legend, line
+from gradtx.training.ranking import Sweep, Trial
 
 
 def _curve(label: str, run: Any) -> np.ndarray:

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
 
-from gradtx.drivers.ranking import Trial
 from gradtx.plot.style import axes, labelled, legend, line
+from gradtx.training.ranking import Trial
 
 
 def _points(label: str, run: Any) -> np.ndarray:

@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from gradtx.drivers.ranking import Sweep
+from gradtx.training.ranking import Sweep
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"

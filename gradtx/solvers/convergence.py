@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.numerics import norm
-from gradtx.drivers.result import CONVERGED, RUNNING, SEARCH_FAILED, UNBOUNDED
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.second_order.models import Curvature, Model
 from gradtx.second_order.objective import Objective, Point
 from gradtx.second_order.trust_region import Outcome
+from gradtx.solvers.result import CONVERGED, RUNNING, SEARCH_FAILED, UNBOUNDED
 
 # Each probe moves by a multiple of: a few ulps, the softest direction, and the Newton step.
 _PROBES = [(1, 0, 0), (-3, 0, 0), (8, 0, 0)] + [(0, t, 0) for t in (1e-2, -1e-2, 1e-4, -1e-4)]

@@ -15,10 +15,10 @@ from gradtx.core.calling import compiled
 from gradtx.core.data import as_start
 from gradtx.core.settings import COUNT, Tree
 from gradtx.curvature.operator import equations
-from gradtx.drivers.feeding import feed, held_out_arrays, is_stream
-from gradtx.drivers.progress import open_bar
-from gradtx.drivers.ranking import Sweep, Trial
-from gradtx.drivers.training import Pace, Trainer, begin, check_noise, ended_badly, split
+from gradtx.progress_bar import open_bar
+from gradtx.training.batching import feed, held_out_arrays, is_stream
+from gradtx.training.loop import Pace, Trainer, begin, check_noise, ended_badly, split
+from gradtx.training.ranking import Sweep, Trial
 
 _HOST_MEMORY = 2**31
 

@@ -19,17 +19,17 @@ from gradtx.core.runner import Runner
 from gradtx.core.settings import Interval, Tree
 from gradtx.core.transformation import rule_of
 from gradtx.curvature.operator import Loss, scalar_loss
-from gradtx.drivers.bounds import admits_a_value, as_bounds
-from gradtx.drivers.implicit import Inputs, Output, differentiable
-from gradtx.drivers.progress import Bar
-from gradtx.drivers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
-from gradtx.drivers.solver import DENSE_LIMIT, Plan, Run, solve
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import JoinedSpace, Space, Vector
+from gradtx.progress_bar import Bar
 from gradtx.proximal.penalty import Penalty, penalty_of
 from gradtx.second_order.levenberg_marquardt import levenberg_marquardt
 from gradtx.second_order.objective import Objective, Problem
 from gradtx.second_order.quasi_newton import bfgs, lbfgs
+from gradtx.solvers.bounds import admits_a_value, as_bounds
+from gradtx.solvers.implicit import Inputs, Output, differentiable
+from gradtx.solvers.loop import DENSE_LIMIT, Plan, Run, solve
+from gradtx.solvers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
 
 
 class _Options(NamedTuple):

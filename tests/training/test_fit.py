@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gradtx as gx
-from gradtx.drivers.shuffle import shuffled
+from gradtx.training.shuffle import shuffled
 
 X = np.random.default_rng(0).normal(size=(50, 2))
 Y = X @ [2, -1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradtx.core.data import as_arrays, count_examples, is_number_list
 from gradtx.core.settings import COUNT, Interval, Tree
-from gradtx.drivers.training import Pace
+from gradtx.training.loop import Pace
 
 _LENGTH = Interval(0, 2**31 - 1, integer=True)
 

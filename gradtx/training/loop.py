@@ -16,10 +16,10 @@ from gradtx.core.runner import Runner
 from gradtx.core.settings import Tree
 from gradtx.core.transformation import Transformation, rule_of
 from gradtx.curvature.operator import scalar_loss
-from gradtx.drivers.shuffle import shuffled
 from gradtx.first_order.guards import OnlyIf
 from gradtx.linalg import vectors as v
 from gradtx.second_order.objective import Objective, Problem, recall_or_evaluate, recorded
+from gradtx.training.shuffle import shuffled
 
 EXPLOSION, EXPLODED_STEPS, EVALUATION_BATCH = 1e4, 5, 1024
 

@@ -13,13 +13,13 @@ from gradtx.core.leaves import cast
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Tree
 from gradtx.curvature.operator import Loss, hessian_product, jacobian_products
-from gradtx.drivers.result import CONVERGED
-from gradtx.drivers.solver import DENSE_LIMIT, Run
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
 from gradtx.linalg.vectors import Product, Vector, matmul
 from gradtx.second_order.models import dense_hessian, matrix_free
 from gradtx.second_order.objective import Point
+from gradtx.solvers.loop import DENSE_LIMIT, Run
+from gradtx.solvers.result import CONVERGED
 
 Output = Callable[[Vector], Tree]
 

@@ -14,9 +14,10 @@ from gradtx.core.data import as_start, count_examples
 from gradtx.core.numerics import all_finite
 from gradtx.core.settings import COUNT, Interval, Tree
 from gradtx.core.transformation import rule_of
-from gradtx.drivers.feeding import Feed, as_batch, feed, held_out_arrays, is_stream, length
-from gradtx.drivers.progress import open_bar
-from gradtx.drivers.training import (
+from gradtx.progress_bar import open_bar
+from gradtx.second_order.objective import recorded
+from gradtx.training.batching import Feed, as_batch, feed, held_out_arrays, is_stream, length
+from gradtx.training.loop import (
     Log,
     Pace,
     Position,
@@ -27,7 +28,6 @@ from gradtx.drivers.training import (
     merge,
     split,
 )
-from gradtx.second_order.objective import recorded
 
 SEED = Interval(0, 2**32, integer=True)
 _SECONDS_BETWEEN_REPORTS = 0.2

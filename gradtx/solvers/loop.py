@@ -14,15 +14,6 @@ import optax
 from gradtx.core.leaves import cast
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Tree
-from gradtx.drivers.judge import flattening, has_outgrown, judge, runaway_status
-from gradtx.drivers.result import (
-    CONVERGED,
-    NOT_FINITE,
-    OUT_OF_STEPS,
-    RUNNING,
-    SEARCH_FAILED,
-    UNBOUNDED,
-)
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.proximal.penalty import Penalty, uniform
@@ -36,6 +27,15 @@ from gradtx.second_order.objective import (
     recorded,
 )
 from gradtx.second_order.trust_region import trust_step
+from gradtx.solvers.convergence import flattening, has_outgrown, judge, runaway_status
+from gradtx.solvers.result import (
+    CONVERGED,
+    NOT_FINITE,
+    OUT_OF_STEPS,
+    RUNNING,
+    SEARCH_FAILED,
+    UNBOUNDED,
+)
 
 DENSE_LIMIT = 500
 _CONDITION = 1e7  # How much more decrease a gradient may hide along one direction than another.

@@ -1,1 +1,0 @@
-"""The loops that run a transformation to a result."""

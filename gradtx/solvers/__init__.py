@@ -1,0 +1,1 @@
+"""`minimize` and its kin: loops that run a method to a checked answer."""

@@ -1,0 +1,1 @@
+"""`fit` and `sweep`: loops that train on batches of data."""
