@@ -37,3 +37,17 @@ def dtype(request):
 def _close_figures():
     yield
     plt.close("all")
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA compiles anything."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

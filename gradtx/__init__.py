@@ -1,11 +1,12 @@
 """Gradient transformations for JAX that decompose, from momentum to Newton."""
 
 import importlib
+import sys
 from types import ModuleType
 
 import optax
 
-from gradtx import curvature, problems
+from gradtx import curvature, extend, problems
 from gradtx.core.algebra import (
     accumulate,
     carry_rounding,
@@ -60,6 +61,7 @@ from gradtx.first_order.scaling import (
     scale_by_rms,
     scale_by_sign,
     scale_by_trust_ratio,
+    shrink_weights,
 )
 from gradtx.matrix.describe import describe, state_bytes
 from gradtx.matrix.eigenbasis import in_eigenbasis
@@ -73,8 +75,9 @@ from gradtx.proximal.projection import project
 from gradtx.proximal.stages import prox_elastic_net, prox_l1
 from gradtx.second_order.line_search import backtracking_search, wolfe_search
 from gradtx.second_order.newton import newton, newton_cg, scale_by_newton
-from gradtx.second_order.objective import value_and_grad_from_state, with_loss
+from gradtx.second_order.objective import with_loss
 from gradtx.second_order.quasi_newton import bfgs, lbfgs, scale_by_bfgs, scale_by_lbfgs
+from gradtx.second_order.search import value_and_grad_from_state
 from gradtx.second_order.tracking import track_sharpness
 from gradtx.solvers.minimize import least_squares, minimize
 from gradtx.solvers.result import Result
@@ -83,7 +86,16 @@ from gradtx.training.fit import Fit, fit
 from gradtx.training.ranking import Sweep
 from gradtx.training.sweep import sweep
 
-__version__ = "0.1.0"
+# isort: split
+# These are written with the names above.
+from gradtx.recipes.adafactor import adafactor
+from gradtx.recipes.normuon import normuon
+from gradtx.recipes.prodigy import prodigy
+
+# Pickles of a `Fit` from version 0.1 look for it under this name.
+sys.modules["gradtx.drivers.fit"] = sys.modules[Fit.__module__]
+
+__version__ = "0.2.0"
 __all__ = [
     "Fit",
     "Matrix",
@@ -93,6 +105,7 @@ __all__ = [
     "accumulate",
     "adabelief",
     "adadelta",
+    "adafactor",
     "adagrad",
     "adam",
     "adamax",
@@ -112,6 +125,7 @@ __all__ = [
     "curvature",
     "debiased_ema",
     "describe",
+    "extend",
     "fit",
     "from_optax",
     "graft",
@@ -130,11 +144,13 @@ __all__ = [
     "nadam",
     "newton",
     "newton_cg",
+    "normuon",
     "on_matrices",
     "orthogonalize",
     "parallel",
     "parameters",
     "problems",
+    "prodigy",
     "project",
     "prox_elastic_net",
     "prox_group_lasso",
@@ -163,6 +179,7 @@ __all__ = [
     "scale_by_trust_ratio",
     "sgd",
     "shampoo",
+    "shrink_weights",
     "skip_nonfinite",
     "soap",
     "standard_errors",

@@ -22,7 +22,7 @@ def dividing_by(*stages, rate=0.05):
 
 
 CATALOGUE = {
-    "accumulate": lambda: descending(gx.accumulate(gx.core.numerics.average, 0.5, start="first")),
+    "accumulate": lambda: descending(gx.accumulate(gx.extend.average, 0.5, start="first")),
     "carry_rounding": lambda: gx.chain(gx.scale(-0.05), gx.carry_rounding()),
     "chain": lambda: descending(gx.chain(), gx.chain(gx.identity())),
     "identity": lambda: descending(gx.identity()),
@@ -55,6 +55,9 @@ CATALOGUE = {
     "skip_nonfinite": lambda: gx.skip_nonfinite(gx.adam(0.05)),
     "adabelief": lambda: gx.adabelief(0.05),
     "adadelta": lambda: gx.adadelta(eps=1e-2),
+    "adafactor": lambda: gx.adafactor(0.1, 2, momentum=0.5, weight_decay_rate=1e-4),
+    "normuon": lambda: gx.normuon(0.05),
+    "prodigy": lambda: gx.prodigy(estim_lr0=1e-3),
     "adagrad": lambda: gx.adagrad(0.5),
     "adam": lambda: gx.adam(0.05),
     "adamax": lambda: gx.adamax(0.05),
@@ -81,6 +84,7 @@ CATALOGUE = {
     "on_matrices": lambda: descending(gx.on_matrices(gx.scale_by_ema(0.5), gx.scale_by_rms())),
     "orthogonalize": lambda: descending(gx.orthogonalize()),
     "scale_by_inverse_roots": lambda: descending(gx.scale_by_inverse_roots(eps=0.1)),
+    "shrink_weights": lambda: gx.chain(gx.sgd(0.05), gx.shrink_weights(1e-4)),
     "shampoo": lambda: gx.shampoo(0.05),
     "soap": lambda: gx.soap(0.05),
     "project": lambda: gx.chain(

@@ -1,5 +1,6 @@
 """State survives being saved, in another process, on other devices and in later releases."""
 
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +46,14 @@ def test_format_1_restores_and_goes_on_bit_for_bit_in_a_new_process(tmp_path):
             checkpointer.save(tmp_path / name, run)
     subprocess.run([*COMMAND, "resume", tmp_path], cwd=ROOT, check=True)
     assert {name: (tmp_path / f"{name}.resumed").read_bytes() for name in METHODS} == expected
+
+
+def test_a_fit_that_version_0_1_pickled_goes_on():
+    saved = pickle.loads((ROOT / "tests/fit_0.1.pickle").read_bytes())
+    run = lambda start, steps: gx.fit(
+        jnp.square, start, (), gx.adam(0.1), steps=steps, progress=False
+    )
+    chex.assert_trees_all_close(run(saved, 4)[:4], run(1, 7)[:4], rtol=1e-6)
 
 
 def test_a_killed_run_resumes(tmp_path):

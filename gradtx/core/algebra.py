@@ -1,56 +1,89 @@
 """The blocks from which every stage and optimizer is composed."""
 
-import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from gradtx.core.foreign import Foreign
-from gradtx.core.leaves import Layout, Leaves, cast, fresh, real, storage, wide
+from gradtx.core.adapter import Adapter
+from gradtx.core.buffers import Buffer
+from gradtx.core.gain import Gain
+from gradtx.core.leaves import Layout, Leaves, cast, map_leaves
 from gradtx.core.numerics import average, norm
-from gradtx.core.rule import Buffers, Rule, Step, map_leaves
-from gradtx.core.settings import Real, Scalar, scheduled
-from gradtx.core.transformation import Transformation, recipe, rule_of
-
-Stage = optax.GradientTransformation
+from gradtx.core.rule import Buffers, Context, Declared, Kind, Part, Rule
+from gradtx.core.settings import Real, Scalar, Schedule, Scheduled, complement
+from gradtx.core.transformation import Stage, recipe, rule_of
 
 
-class Chain(Rule):
+class Identity(Rule):
+    """Passes its input on. A subclass may look at it, or run parts that do the work."""
+
+    gives: ClassVar[Kind] = "gradient"
+    rate_factor = 1.0
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        return inputs, {}
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        return gain
+
+
+class Wrapper(Identity):
+    """Runs another rule. A subclass changes its context or its storage."""
+
+    inner: Rule
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        inner = buffers["inner"].run(inputs, context)
+        return inner.outputs, {"inner": inner}
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        return done.buffers["inner"].gain(gain)
+
+
+class Chain(Identity):
     stages: tuple[Rule, ...]
 
-    def parts(self) -> Iterable[Rule]:
-        return self.stages
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        done = []
+        for stage in buffers["stages"]:
+            done.append(stage.run(inputs, context))
+            inputs, context = done[-1].outputs, context.after(done[-1])
+        return inputs, {"stages": done}
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        outer = step.earlier
-        for stage in self.stages:
-            updates = step.run(stage, updates)
-            step.earlier += (stage,)
-        step.earlier = outer
-        return updates
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        return functools.reduce(lambda gain, stage: stage.gain(gain), done.buffers["stages"], gain)
+
+    def output_kind(self, given: Kind) -> Kind:
+        return functools.reduce(lambda kind, stage: stage.output_kind(kind), self.stages, given)
 
     @property
     def makes_step(self) -> bool:
         # An Optax stage is opaque. At the end of a chain it is taken to be the learning rate.
-        ends_in_optax = bool(self.stages) and isinstance(self.stages[-1], Foreign)
-        return ends_in_optax or any(stage.makes_step for stage in self.stages)
+        return isinstance(self.stages[-1], Adapter) or super().makes_step
 
 
-def in_sequence(*rules: Rule) -> Chain:
-    return Chain(
-        tuple(r for rule in rules for r in (rule.stages if isinstance(rule, Chain) else [rule]))
-    )
+def in_sequence(*rules: Rule) -> Rule:
+    nested = (rule.stages if isinstance(rule, Chain) else [rule] for rule in rules)
+    stages = tuple(stage for stages in nested for stage in stages if type(stage) is not Identity)
+    sequence = Chain(stages) if stages else Identity()
+    sequence.output_kind("gradient")
+    return sequence
+
+
+def scheduled(settings: tuple) -> tuple:
+    return tuple(Schedule(x) if callable(x) and type(x) is not Schedule else x for x in settings)
 
 
 @recipe
 def chain(*stages: Stage) -> Rule:
     """Apply gradtx or Optax transformations one after another.
 
-    Nesting and stateless stages leave no mark on the state.
+    Nesting and stateless stages leave no mark on the state. An order that makes no sense, such as
+    weight decay after the learning rate, is refused.
 
     >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adam(1e-3))
     >>> sorted(tx.init(jnp.zeros(3)))
@@ -62,7 +95,7 @@ def chain(*stages: Stage) -> Rule:
 @recipe
 def identity() -> Rule:
     """Pass the input on unchanged."""
-    return Chain(())
+    return Identity()
 
 
 class Parallel(Rule):
@@ -70,12 +103,12 @@ class Parallel(Rule):
     branches: tuple[Rule, ...]
     settings: tuple
 
-    def parts(self) -> Iterable[Rule]:
-        return self.branches
-
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        outputs = [step.run(branch, updates) for branch in self.branches]
-        return map_leaves(self.merge, outputs, self.settings)
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        done = []
+        for branch in buffers["branches"]:
+            done.append(branch.run(inputs, context))
+            context = context.beside(done[-1])
+        return map_leaves(self.merge, [x.outputs for x in done], self.settings), {"branches": done}
 
 
 @recipe
@@ -88,15 +121,14 @@ def parallel(merge: Callable, *branches: Stage, settings: tuple = ()) -> Rule:
     """
     if not callable(merge) or not branches:
         raise TypeError("parallel takes a function that merges arrays, then one or more branches")
-    return Parallel(merge, tuple(map(rule_of, branches)), tuple(map(scheduled, settings)))
+    return Parallel(merge, tuple(map(rule_of, branches)), scheduled(settings))
 
 
 @recipe
-def leafwise(fn: Callable, *settings: Scalar) -> Rule:
-    """Apply the pure function `fn(x, *settings)` to each leaf. No state.
+def leafwise(fn: Callable, *settings: Scheduled) -> Rule:
+    """Apply the function `fn(x, *settings)` to each leaf. No state.
 
-    Numbers passed as `settings`, unlike numbers that `fn` closes over, can change without a new
-    compilation. Here and in the other blocks, a setting may be a function of the step count.
+    Here and in the other blocks, a setting may be a function of the step count.
 
     >>> tx = gradtx.leafwise(jnp.clip, -1.0, 1.0)
     >>> tx.update(jnp.array([0.5, 3.0]), tx.init(jnp.zeros(2)))[0]
@@ -105,22 +137,40 @@ def leafwise(fn: Callable, *settings: Scalar) -> Rule:
     return rule_of(parallel(fn, identity(), settings=settings))
 
 
+class Product(Parallel):
+    """Multiplies or divides its first branch by a second, whose output is a magnitude."""
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        first, second = done.buffers["branches"]
+        return first.gain(gain).adapted(lambda x, by: self.merge(x, abs(by)), second.outputs)
+
+
 @recipe
-def ratio(numerator: Stage, denominator: Stage) -> Transformation:
+def ratio(numerator: Stage, denominator: Stage) -> Rule:
     """Divide one branch by another, entry by entry.
 
     >>> relative_change = gradtx.ratio(gradtx.identity(), gradtx.running_max())
     """
-    return parallel(operator.truediv, numerator, denominator)
+    return Product(jnp.divide, (rule_of(numerator), rule_of(denominator)), ())
+
+
+class Blend(Parallel):
+    """Its merge is a weighted sum."""
+
+    rate_factor = 1.0
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        factors, *flags = zip(*(x.gain(gain) for x in done.buffers["branches"]), strict=True)
+        return Gain(map_leaves(self.merge, factors, self.settings), *map(any, flags))
 
 
 @recipe
-def mix(weight: Real, first: Stage, second: Stage) -> Transformation:
+def mix(weight: Real, first: Stage, second: Stage) -> Rule:
     """`weight * first + (1 - weight) * second`.
 
     >>> quasi_hyperbolic = gradtx.mix(0.7, gradtx.scale_by_ema(0.999), gradtx.identity())
     """
-    return parallel(average, first, second, settings=(1 - weight,))
+    return Blend(average, (rule_of(first), rule_of(second)), (complement(weight),))
 
 
 @jax.jit
@@ -130,7 +180,7 @@ def _with_length_of(size: jax.Array, direction: jax.Array) -> jax.Array:
 
 
 @recipe
-def graft(size: Stage, direction: Stage) -> Transformation:
+def graft(size: Stage, direction: Stage) -> Stage:
     """Give each leaf the direction of one branch and the Euclidean length of another.
 
     >>> sgd_at_adams_pace = gradtx.graft(gradtx.scale_by_adam(), gradtx.identity())
@@ -142,41 +192,41 @@ class Accumulate(Rule):
     fn: Callable
     settings: tuple
     name: str
-    start: Scalar
-    magnitude: bool
-    delayed: bool
-    dtype: Any
+    start: Scalar | Literal["first"] = 0.0
+    magnitude: bool = False
+    delayed: bool = False
+    dtype: str | None = None
 
-    def init(self, layout: Layout) -> Buffers:
-        def buffer(leaf: Any) -> jax.Array:
-            dtype = wide(jnp.result_type(leaf))
-            dtype = storage(real(dtype) if self.magnitude else dtype, self.dtype)
-            return fresh(leaf, 0 if isinstance(self.start, str) else self.start, dtype)
+    def buffers(self, layout: Layout) -> Declared:
+        start = 0.0 if isinstance(self.start, str) else self.start
+        return {
+            self.name: Buffer("magnitude" if self.magnitude else "mean", start, dtype=self.dtype)
+        }
 
-        yield self.name, layout.mirror(buffer)
-
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        key = step.claim(self.name)
-        old = step.read(key)
-        inputs = [
-            cast(abs(x) if self.magnitude else x, buffer.dtype)
-            for x, buffer in zip(updates, old, strict=True)
-        ]
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        old = buffers[self.name]
+        prepare = lambda buffer, x: cast(abs(x) if self.magnitude else x, buffer.dtype)
+        inputs = map_leaves(prepare, (old, inputs))
         new = map_leaves(self.fn, (old, inputs), self.settings)
         if isinstance(self.start, str):
-            at_first = lambda x, later: jnp.where(step.count == 0, x, later)
+            at_first = lambda x, later: jnp.where(context.count == 0, x, later)
             old, new = (map_leaves(at_first, (inputs, later)) for later in (old, new))
-        step.write(key, new)
-        step.mirrors.append((key, self.magnitude))
-        return old if self.delayed else step.read(key)
+        return old if self.delayed else new, {self.name: new}
+
+
+def buffer_dtype(dtype: Any) -> str | None:
+    name = None if dtype is None else np.dtype(dtype).name
+    if name not in (None, "bfloat16", "float32", "float64"):
+        raise ValueError(f"a buffer's dtype must be bfloat16, float32 or float64, not {name}")
+    return name
 
 
 @recipe
 def accumulate(
     step: Callable,
-    *settings: Scalar,
+    *settings: Scheduled,
     name: str = "buffer",
-    start: Scalar | str = 0.0,
+    start: Scalar | Literal["first"] = 0.0,
     magnitude: bool = False,
     delayed: bool = False,
     dtype: Any = None,
@@ -184,8 +234,8 @@ def accumulate(
     """Keep one buffer for each leaf, `buffer = step(buffer, x, *settings)`, and output it.
 
     Args:
-        step: a pure function of one leaf's buffer and input.
-        settings: numbers for `step`, which can change without a new compilation.
+        step: a function of one leaf's buffer and input.
+        settings: numbers or schedules for `step`.
         name: the buffer's key in the state. Repeats become `name_2`, `name_3` and so on.
         start: the buffer's starting value, or "first" for the first input.
         magnitude: give `step` the input's absolute value, and keep a real buffer.
@@ -202,22 +252,15 @@ def accumulate(
         raise TypeError(f"step must be a function of a buffer and an input, not {step!r}")
     if isinstance(start, str) and start != "first":
         raise ValueError(f'start must be a number or "first", not {start!r}')
-    dtype = None if dtype is None else np.dtype(dtype).name
-    if dtype not in (None, "bfloat16", "float32", "float64"):
-        raise ValueError(f"a buffer's dtype must be bfloat16, float32 or float64, not {dtype}")
-    return Accumulate(step, tuple(map(scheduled, settings)), name, start, magnitude, delayed, dtype)
+    dtype = buffer_dtype(dtype)
+    return Accumulate(step, scheduled(settings), name, start, magnitude, delayed, dtype)
 
 
 class Recall(Rule):
     name: str
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        key = step.names.latest(self.name)
-        if key not in step.claimed:
-            raise ValueError(
-                f"recall({self.name!r}) must come after a stage that keeps that buffer"
-            )
-        return step.read(key)
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        return context.recall(self.name), {}
 
 
 @recipe
@@ -233,8 +276,8 @@ def recall(name: str) -> Rule:
 
 
 class Parameters(Rule):
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        return step.params("gradtx.parameters()")
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        return context.params, {}
 
 
 @recipe
@@ -247,13 +290,8 @@ def parameters() -> Rule:
     return Parameters()
 
 
-class MarkStep(Rule):
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        return updates
-
-    @property
-    def makes_step(self) -> bool:
-        return True
+class CarryRounding(Identity):
+    makes_step = True
 
 
 @recipe
@@ -266,4 +304,4 @@ def carry_rounding() -> Rule:
 
     >>> tx = optax.chain(gradtx.scale_by_rms(), optax.scale(-1e-3), gradtx.carry_rounding())
     """
-    return MarkStep()
+    return CarryRounding()

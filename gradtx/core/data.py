@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gradtx.core.leaves import is_trainable, leaf_types
+from gradtx.core.leaves import is_trainable
 from gradtx.core.placement import rows_of
 from gradtx.core.settings import Tree
 
@@ -27,7 +27,7 @@ def is_number_list(node: Any) -> bool:
 
 
 def _on_device(tree: Tree) -> bool:
-    return all(issubclass(kind, jax.Array) for kind in leaf_types(tree))
+    return all(issubclass(kind, jax.Array) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
 def _as_array(x: Any) -> Any:

@@ -1,16 +1,17 @@
-"""The leaf policy: which leaves are trained, in which dtype, and how fresh state is placed."""
+"""The leaf policy: which leaves are trained, in which dtype, and how new state is placed."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.settings import Tree
+from gradtx.core.settings import Scalar, Selector, Tree
+from gradtx.staging.compiling import all_concrete
 
-Leaves: TypeAlias = list[jax.Array]
+type Leaves = list[jax.Array]
 
 
 def is_none(node: Any) -> bool:
@@ -59,14 +60,14 @@ def cast(x: Any, dtype: Any) -> jax.Array:
 
 def strong(x: Any) -> jax.Array:
     """`x` as an array whose dtype does not give way to another's."""
-    return x if isinstance(x, jax.Array) and not x.weak_type else jnp.asarray(x, jnp.result_type(x))
+    return cast(x, jnp.result_type(x))
 
 
 def widen(leaf: Any) -> jax.Array:
     return cast(leaf, wide(jnp.result_type(leaf)))
 
 
-def fresh(leaf: Any, value: Any = 0, dtype: Any = None) -> jax.Array:
+def full_like(leaf: Any, value: Any = 0, dtype: Any = None) -> jax.Array:
     """A new strongly typed buffer, shaped and sharded as `leaf`."""
     buffer = jnp.full_like(leaf, value, dtype or wide(jnp.result_type(leaf)))
     if not isinstance(leaf, jax.core.Tracer):
@@ -76,9 +77,36 @@ def fresh(leaf: Any, value: Any = 0, dtype: Any = None) -> jax.Array:
     return buffer + 0 * jnp.isnan(leaf).astype(buffer.dtype)
 
 
-def fresh_stack(leaf: jax.Array, count: int, dtype: Any = None) -> jax.Array:
+def zero_stack(leaf: jax.Array, count: int, dtype: Any = None) -> jax.Array:
     """`count` zero buffers along a new leading axis, each sharded as `leaf`."""
-    return fresh(jnp.broadcast_to(leaf, (count, *leaf.shape)), 0, dtype)
+    return full_like(jnp.broadcast_to(leaf, (count, *leaf.shape)), 0, dtype)
+
+
+def map_leaves(fn: Callable, trees: Iterable[Iterable], settings: Iterable[Scalar] = ()) -> Leaves:
+    """`fn(*leaves, *settings)` at each position of some lists, in each leaf's own precision.
+
+    >>> print(*gradtx.extend.map_leaves(jnp.multiply, [[jnp.ones(2), jnp.ones(1)]], [0.5]))
+    [0.5 0.5] [0.5]
+    """
+
+    @functools.cache
+    def converted(dtype: np.dtype) -> list:
+        is_float = lambda x: hasattr(x, "dtype") and x.dtype.kind == "f"
+        return [cast(x, real(dtype)) if is_float(x) else x for x in settings]
+
+    return [fn(*leaves, *converted(leaves[0].dtype)) for leaves in zip(*trees, strict=True)]
+
+
+def keyed(tree: Tree) -> dict[tuple, Any]:
+    """Each leaf by its path, less the box that Flax puts round a parameter in some trees."""
+    box = jax.tree_util.GetAttrKey("value")
+
+    def names(path: tuple) -> tuple:
+        keys = (getattr(key, "key", key) for key in (path[:-1] if path[-1:] == (box,) else path))
+        parts = (key if type(key) is tuple else [str(key).strip(".[]")] for key in keys)
+        return tuple(str(name) for part in parts for name in part)
+
+    return {names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_none)}
 
 
 class Layout:
@@ -114,22 +142,23 @@ class Layout:
 
     def broadcast(self, choice: Any, what: str) -> list[Any]:
         """A value for each trainable leaf, from a prefix tree or a function that returns one."""
-        whole = self.treedef.unflatten(self.leaves)
-        # An Equinox module is callable, but one that holds the choices is a tree like any other.
-        if callable(choice) and type(choice) is not type(whole):
-            choice = choice(whole)
+        if callable(choice):
+            choice = Selector.check(what, choice)(self.treedef.unflatten(self.leaves))
         if type(choice) is list and self.treedef.num_nodes == 1:
             choice = np.asarray(choice)
-        try:
-            full = jax.tree.broadcast(choice, whole, is_leaf=is_none)
-        except ValueError:
-            given = jax.tree.structure(choice, is_leaf=is_none)
+        given = keyed(choice)
+        if list(given) == [()]:
+            return [given[()]] * len(self.active)
+        prefixes = lambda path: (path[:end] for end in range(len(path), -1, -1))
+        every = keyed(self.treedef.unflatten(self.leaves))
+        found = [next(filter(given.__contains__, prefixes(path)), None) for path in self._paths]
+        if None in found or given.keys() - {prefix for path in every for prefix in prefixes(path)}:
             raise ValueError(
                 f"{what} does not match the parameters: it needs a value for each of their keys, "
-                f"or one for a whole subtree. It is {given}, and they are {self.treedef}"
-            ) from None
-        values = self.flatten(full, what)
-        return [values[i] for i in self.active]
+                f"or one for a whole subtree. It is {jax.tree.structure(choice, is_none)}, "
+                f"and they are {self.treedef}"
+            )
+        return [given[path] for path in found]  # type: ignore[index]
 
     def conform(self, index: int, leaf: Any, what: str) -> jax.Array:
         """`leaf` as an array, which must have the shape of the parameter at `index`."""
@@ -157,6 +186,40 @@ class Layout:
         return [self.leaves[i] for i in self.active]
 
     @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [np.shape(leaf) for leaf in self.trainable]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of a real number that belongs to the whole tree."""
+        return real(
+            jnp.result_type(jnp.float32, *{wide(jnp.result_type(x)) for x in self.trainable})
+        )
+
+    @functools.cached_property
+    def _paths(self) -> list[tuple]:
+        paths = list(keyed(self.treedef.unflatten(range(len(self.leaves)))))
+        return [paths[i] for i in self.active]
+
+    @property
+    def paths(self) -> list[str]:
+        """The keys that lead to each trainable leaf, as in "/layer/kernel"."""
+        return ["/" + "/".join(name.replace("/", "//") for name in path) for path in self._paths]
+
+    def by_path(self, values: Iterable) -> dict[str, Any]:
+        return dict(zip(self.paths, values, strict=True))
+
+    def check_broadcast(self, name: str, setting: Scalar) -> None:
+        """Refuse an array setting that would change the shape of a leaf."""
+        shape = np.shape(setting)
+        for index, leaf in zip(self.active, self.shapes, strict=True) if shape else ():
+            fits = all(n in (1, m) for n, m in zip(shape[::-1], leaf[::-1], strict=False))
+            if not fits or len(shape) > len(leaf):
+                raise ValueError(
+                    f"{self.name(index)} has shape {leaf}, but {name} has shape {shape}"
+                )
+
+    @property
     def real_size(self) -> int:
         """How many real numbers are trained."""
         return sum(np.size(leaf) * (1 + np.iscomplexobj(leaf)) for leaf in self.trainable)
@@ -165,6 +228,12 @@ class Layout:
     def arrays(self) -> Leaves:
         """The trainable leaves in their working dtype."""
         return [widen(leaf) for leaf in self.trainable]
+
+    @property
+    def types(self) -> list:
+        """The types of `arrays`, to trace a function of them without making them."""
+        types = map(jax.typeof, self.trainable)
+        return [x.update(dtype=wide(x.dtype), weak_type=False) for x in types]
 
     def restore(self, arrays: Leaves) -> Tree:
         """The inverse of `arrays`: a whole parameter tree, in its own dtypes."""
@@ -210,21 +279,6 @@ def _no_change(leaf: Any, is_param: bool) -> jax.Array | None:
         return None
     numeric = is_param and jnp.issubdtype(jnp.result_type(leaf), jnp.number)
     return jnp.zeros(np.shape(leaf), jnp.result_type(leaf) if numeric else bool)
-
-
-@functools.cache
-def _is_concrete(kind: type) -> bool:
-    arrays = jax.Array | np.ndarray | np.generic | int | float | complex
-    return issubclass(kind, arrays) and not issubclass(kind, jax.core.Tracer)
-
-
-def leaf_types(tree: Tree) -> set[type]:
-    return set(map(type, jax.tree_util.tree_leaves(tree)))
-
-
-def all_concrete(tree: Tree) -> bool:
-    """Whether `tree` holds only untraced arrays, so that a call on it gains from its own jit."""
-    return all(map(_is_concrete, leaf_types(tree)))
 
 
 def _apply_updates(params: Tree, updates: Tree) -> Tree:

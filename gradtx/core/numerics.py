@@ -39,7 +39,11 @@ def _sqrt_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
 
 
 def average(mean: jax.Array, x: jax.Array, weight: Scalar) -> jax.Array:
-    """`(1 - weight) * mean + weight * x`, without rounding `1 - weight`, which would bias it."""
+    """`(1 - weight) * mean + weight * x`, without rounding `1 - weight`, which would bias it.
+
+    >>> gradtx.extend.average(0.0, 4.0, 0.25)
+    1.0
+    """
     return mean - weight * mean + weight * x
 
 
@@ -57,6 +61,36 @@ def add_under_root(x: jax.Array, constant: Scalar) -> jax.Array:
     # Where the square is out of range, or `constant` is zero and it may underflow, `x` will do.
     limit = jnp.where(constant > 0, float(jnp.finfo(x.dtype).max) ** 0.5 / 2, 0)
     return lax.select(x < limit, sqrt(lax.square(x) + constant), x)
+
+
+def nonzero(x: jax.Array, otherwise: Scalar = 1) -> jax.Array:
+    """`x`, made safe to divide by."""
+    return jnp.where(x == 0, otherwise, x)
+
+
+def rms(x: jax.Array, axes: tuple[int, ...] | None = None, eps: Scalar | None = None) -> jax.Array:
+    """`sqrt(mean(|x|**2) + eps)` along `axes`, which keep length 1. The squares may be out of range.
+
+    >>> print(f"{gradtx.extend.rms(jnp.array([[3e30, -3e30]]), (1,))[0, 0]:.0e}")
+    3e+30
+    """
+    root = abs(x) if axes == () else _rms(x, axes)
+    return root if eps is None else add_under_root(root, eps)
+
+
+@jax.jit(static_argnums=1)
+def _rms(x: jax.Array, axes: tuple[int, ...] | None) -> jax.Array:
+    scale, inverse = binade(abs(lax.stop_gradient(x)).max(axes, keepdims=True))
+    return sqrt(squared(x * inverse).mean(axes, keepdims=True)) * scale
+
+
+def average_rms(rms: jax.Array, x: jax.Array, weight: Scalar) -> jax.Array:
+    """`average` for a root mean square: `sqrt((1 - weight) * rms**2 + weight * |x|**2)`.
+
+    >>> print(gradtx.extend.average_rms(jnp.array(0.0), jnp.array(2e30), 0.25))
+    1e+30
+    """
+    return root_of_squares(rms, abs(x), weight, weight)
 
 
 def squared(x: jax.Array) -> jax.Array:
@@ -93,13 +127,27 @@ def scaled_norm(leaves: Leaves) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def norm(leaves: Leaves) -> jax.Array:
+    """The Euclidean norm of all entries of all leaves, even if its square is out of range.
+
+    >>> print(f"{gradtx.extend.norm([jnp.array(3e30), jnp.array(4e30)]):.0e}")
+    5e+30
+    """
     size, scale, _ = scaled_norm(leaves)
     return size * scale
 
 
+def total(leaves: Leaves) -> jax.Array:
+    """The sum of all entries of all leaves, which stays quick to compile for thousands of them.
+
+    >>> print(gradtx.extend.total([jnp.ones(2), jnp.ones((2, 2))]))
+    6.0
+    """
+    return combine(jnp.sum, [x.sum() for x in leaves], 0.0)
+
+
 def all_zero(leaves: Leaves) -> jax.Array:
     """Whether entries that cannot cancel are all zero. On CPU, `all` takes four times as long."""
-    return combine(jnp.sum, [x.sum() for x in leaves], 0.0) == 0
+    return total(leaves) == 0
 
 
 def all_finite(leaves: Leaves) -> jax.Array:
@@ -114,7 +162,7 @@ def positions(shape: tuple[int, ...]) -> jax.Array:
     return index
 
 
-def scramble(values: Scalar, seed: Scalar) -> jax.Array:
+def hash_bits(values: Scalar, seed: Scalar) -> jax.Array:
     """32 bits that look random, from MurmurHash3's finalizer. It compiles far faster than a key."""
     bits = (jnp.uint32(values) + 1) * np.uint32(0x9E3779B9)
     bits += jnp.uint32(seed) * np.uint32(0x632BE5AB)
@@ -128,6 +176,6 @@ def round_at_random(x: jax.Array, seed: jax.Array) -> jax.Array:
     """Round to a neighbouring bfloat16 value, with odds that keep the mean. Returns float32."""
     x = x.astype(jnp.float32)
     exact = lax.stop_gradient(x)
-    bits = lax.bitcast_convert_type(exact, jnp.uint32) + (scramble(positions(x.shape), seed) >> 16)
+    bits = lax.bitcast_convert_type(exact, jnp.uint32) + (hash_bits(positions(x.shape), seed) >> 16)
     rounded = lax.bitcast_convert_type(bits & np.uint32(0xFFFF0000), jnp.float32)
     return jnp.where(jnp.isfinite(x), rounded + (x - exact), x)

@@ -39,7 +39,7 @@ def rows_of(x: jax.Array, index: jax.Array) -> jax.Array:
     )
 
 
-def automatically(fn: Callable, *trees: Tree) -> Tree:
+def with_auto_axes(fn: Callable, *trees: Tree) -> Tree:
     """`fn(*trees)`, which returns new values for `trees`, with the compiler placing its work."""
     if not any(map(is_split, jax.tree.leaves(trees))):
         return fn(*trees)

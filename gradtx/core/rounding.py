@@ -5,26 +5,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Layout, Leaves, cast, fresh, is_narrow
-from gradtx.core.rule import Step
+from gradtx.core.leaves import Layout, Leaves, cast, full_like, is_narrow
 from gradtx.core.settings import Tree
 
 
-def fresh_remainder(layout: Layout) -> Tree:
-    return layout.mirror(lambda leaf: fresh(leaf) if is_narrow(leaf) else None)
+def zero_remainder(layout: Layout) -> Tree:
+    return layout.mirror(lambda leaf: full_like(leaf) if is_narrow(leaf) else None)
 
 
-def carry_remainder(updates: Leaves, step: Step) -> Leaves:
-    """Emit what each narrow leaf can absorb, and add the rest to its next step."""
-    params, layout = step.params("a step on bfloat16 or float16 parameters"), step.layout
-    remainders = layout.flatten(step.state["remainder"], "the state's 'remainder'")
-    updates = list(updates)
+def carry_remainder(
+    steps: Leaves, params: Leaves, remainder: Tree, layout: Layout
+) -> tuple[Leaves, Tree]:
+    """What each narrow leaf can absorb of its step, and the rest, to add to its next one."""
+    steps, held = list(steps), layout.flatten(remainder, "the state's 'remainder'")
     for at, (index, leaf) in enumerate(zip(layout.active, layout.trainable, strict=True)):
-        if remainders[index] is not None:
-            wanted = updates[at] + remainders[index]
-            updates[at], remainders[index] = _split(wanted, params[at], leaf.dtype)
-    step.state["remainder"] = layout.treedef.unflatten(remainders)
-    return updates
+        if held[index] is not None:
+            steps[at], held[index] = _split(steps[at] + held[index], params[at], leaf.dtype)
+    return steps, layout.treedef.unflatten(held)
 
 
 @jax.jit(static_argnums=2)

@@ -1,184 +1,265 @@
-"""What a stage implements (`Rule`), and what it may use during one update (`Step`)."""
+"""The rule protocol: what a stage declares (`Rule`), and what it is given (`Context`, `Part`)."""
 
-import collections
 import dataclasses
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias, dataclass_transform
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 
-from gradtx.core.leaves import Layout, Leaves, cast, real, widen
-from gradtx.core.numerics import round_at_random, scramble
-from gradtx.core.settings import Scalar, Tree
+from gradtx.core.buffers import Buffer, Shared
+from gradtx.core.gain import Gain
+from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.settings import Setting, Tree
 
-State: TypeAlias = dict[str, Any]
-Buffers: TypeAlias = Iterable[tuple[str, Tree]]
+type Buffers = dict[str, Any]
+type Declared = dict[str, Buffer | Shared]
+type Kind = Literal["gradient", "direction", "step"]
+
+_progress = ("gradient", "direction", "step").index
 
 
 @dataclass_transform(frozen_default=True)
 class Rule:
-    """The mathematics of a stage, on lists of float32 or wider arrays.
+    """The mathematics of a stage, on lists of float32 or wider arrays, one for each trained leaf.
 
-    A subclass is a frozen dataclass and a pytree, so that a compiled update can take its numbers
-    as arguments. `update` must claim buffers in the order in which `init` yields them.
+    A subclass is a frozen dataclass. Its fields are its settings, and the rules that it is made of.
+
+    Attributes:
+        gives: what the output is at least: the "gradient" untouched, a "direction", or a "step"
+            that is ready to be added to the parameters.
+        takes: the furthest of those that makes sense as input. `chain` refuses the rest.
+        misplaced: what `chain` then says.
+        keywords: the keyword arguments of `update` that it reads, such as "value_fn".
+        needs_fixed_loss: it compares gradients across steps, which minibatches would spoil.
+        adds_penalty: it adds a term that the loss does not have, which a search would undo.
+        rate_factor: by how much it multiplies a learning rate before it, if that is known.
+        storage: a dtype for the buffers of its parts.
+
+    >>> class Negate(gradtx.extend.Rule):
+    ...     def update(self, inputs, buffers, context):
+    ...         return [-x for x in inputs], {}
     """
+
+    gives: ClassVar[Kind] = "direction"
+    takes: ClassVar[Kind] = "step"
+    misplaced: ClassVar[str] = "put it before the learning rate"
+    keywords: ClassVar[tuple[str, ...]] = ()
+    needs_fixed_loss: ClassVar[bool] = False
+    adds_penalty: ClassVar[bool] = False
+    rate_factor: ClassVar[Setting] = None
+    storage: ClassVar[Any] = None
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
-        jax.tree_util.register_dataclass(cls)
+        names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        # The class is a leaf too, so that a compilation can tell whose code it is.
+        flatten = lambda rule: ((cls, *(getattr(rule, name) for name in names)), None)
+        build = lambda _, leaves: cls(**dict(zip(names, leaves[1:], strict=True)))
+        jax.tree_util.register_pytree_node(cls, flatten, build)
 
-    def init(self, layout: Layout) -> Buffers:
-        """Yield a name and a starting value for each buffer."""
-        for part in self.parts():
-            yield from part.init(layout)
+    def buffers(self, layout: Layout) -> Declared:
+        """The rule's own state, by name."""
+        return {}
 
-    def update(self, updates: Leaves, step: "Step") -> Leaves:
-        raise NotImplementedError
+    def update(
+        self, inputs: Leaves, buffers: Buffers, context: "Context"
+    ) -> tuple[Leaves, Buffers]:
+        """The outputs, and the buffers that changed.
 
-    def parts(self) -> Iterable["Rule"]:
-        """The rules that this one is made of."""
-        return ()
+        `buffers` also has a `Part` for each field that holds a rule, and a list of them for a tuple
+        of rules. If the result has an entry "accepted" that is false, the whole update is undone.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define update")
+
+    def gain(self, gain: Gain, done: "Part") -> Gain:
+        """The gain after this rule, from the gain before it and the update that it has `done`."""
+        raise ValueError(
+            "a proximal stage cannot tell the step size behind an Optax, matrix, second-order or "
+            "custom stage, or behind momentum that follows the rate or an adaptive stage: put it "
+            "after a gradtx optimizer such as sgd or adamw. If the step is a plain multiple of the "
+            "gradient, give that multiple as step_size"
+        )
+
+    def scope(self, field: str, layout: Layout) -> Layout:
+        """The leaves that the part in `field` works on."""
+        return layout
+
+    def parts(self) -> list["Rule"]:
+        """The rules in its fields."""
+        return [x for value in vars(self).values() for x in _members(value) if isinstance(x, Rule)]
 
     def walk(self) -> Iterator["Rule"]:
         yield self
         for part in self.parts():
             yield from part.walk()
 
+    def output_kind(self, given: Kind) -> Kind:
+        """What it gives for such an input. Raises an error if that input makes no sense."""
+        if _progress(given) > _progress(self.takes):
+            raise ValueError(f"{type(self).__name__} cannot follow a {given}: {self.misplaced}")
+        of_parts = [part.output_kind(given) for part in self.parts()]
+        return max(min(of_parts, key=_progress, default=given), self.gives, key=_progress)
+
     @property
     def makes_step(self) -> bool:
-        """Whether the output is a change in the parameters, rather than a direction."""
-        return any(part.makes_step for part in self.parts())
+        """Whether the output may be a step, whose rounding must then be carried."""
+        return self.gives == "step" or any(part.makes_step for part in self.parts())
+
+
+def _members(value: Any) -> tuple | list:
+    return value if type(value) in (tuple, list) else (value,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a rule may know about the update in progress.
+
+    Attributes:
+        count: the number of updates made before this one.
+        layout: how the lists of leaves relate to the parameter tree.
+        extras: the keyword arguments of `update`.
+        earlier: the parts that the input has been through.
+    """
+
+    count: jax.Array
+    layout: Layout
+    extras: Mapping[str, Any]
+    has_params: bool
+    remainder: Tree = None
+    earlier: tuple["Part", ...] = ()
+    written: Mapping[str, "Slot"] = dataclasses.field(default_factory=dict)
+    accepted: jax.Array | None = None
 
     @property
-    def needs_fixed_loss(self) -> bool:
-        """Whether it compares values or gradients across steps, which minibatches would spoil."""
-        return any(part.needs_fixed_loss for part in self.parts())
-
-    @property
-    def uses_extras(self) -> bool:
-        """Whether `update` reads keyword arguments such as `value_fn`."""
-        return any(part.uses_extras for part in self.parts())
-
-
-class Names:
-    """Numbers repeated names in order of use, so that state is flat however stages nest."""
-
-    def __init__(self) -> None:
-        self._uses = collections.Counter(["count", "remainder", "frozen"])
-
-    def next(self, name: str) -> str:
-        self._uses[name] += 1
-        return self.latest(name)
-
-    def latest(self, name: str) -> str:
-        return name if self._uses[name] <= 1 else f"{name}_{self._uses[name]}"
-
-
-class Step:
-    """One update in progress: its arguments, and the state as the rules rewrite it."""
-
-    def __init__(self, layout: Layout, state: State, has_params: bool, extras: dict) -> None:
-        self.layout, self.has_params, self.extras = layout, has_params, extras
-        self.count: jax.Array = state["count"]  # Updates made before this one.
-        self.before, self.state = state, dict(state)
-        self.names = Names()
-        self.claimed: set[str] = set()
-        # The keys of the buffers that `accumulate` has written, and whether each is a magnitude.
-        self.mirrors: list[tuple[str, bool]] = []
-        # If `accepted` is false, the update is undone, save for the `exempt` buffers.
-        self.accepted: jax.Array | None = None
-        self.exempt: set[str] = set()
-        self._undone: set[str] = set()
-        # The stages that the current input has been through, and each rule's input and output.
-        self.earlier: tuple[Rule, ...] = ()
-        self.flows: dict[Rule, tuple[Leaves, Leaves]] = {}
-
-    def run(self, rule: Rule, updates: Leaves) -> Leaves:
-        self.flows[rule] = updates, rule.update(updates, self)
-        return self.flows[rule][1]
-
-    def params(self, purpose: str) -> Leaves:
+    def params(self) -> Leaves:
+        """The parameters, in their working dtype."""
         if not self.has_params:
-            raise ValueError(f"{purpose} needs the parameters: call update(grads, state, params)")
+            raise ValueError("this stage needs the parameters: call update(grads, state, params)")
         return self.layout.arrays
 
-    def claim(self, name: str) -> str:
-        """The state's key for the next buffer of this name."""
-        key = self.names.next(name)
-        if key not in self.state:
-            raise ValueError(
-                f"the state has no buffer {key!r}, only {sorted(self.state)}: "
-                "it comes from another transformation's init"
-            )
-        self.claimed.add(key)
-        return key
+    @property
+    def unrounded_params(self) -> Leaves:
+        """The parameters plus what rounding to bfloat16 or float16 has held back."""
+        if self.remainder is None:
+            return self.params
+        held = self.layout.flatten(self.remainder, "the state's 'remainder'")
+        pairs = zip(self.params, self.layout.active, strict=True)
+        return [p if held[index] is None else p + held[index] for p, index in pairs]
 
-    def read(self, key: str) -> Leaves:
-        """The leaves of a buffer that mirrors the parameters, in their working dtype."""
-        return [widen(x) for x in self.layout.pick(self.state[key], f"the state's {key!r}")]
+    def recall(self, name: str) -> Leaves:
+        """The buffer that an earlier stage last wrote under `name`."""
+        if name not in self.written:
+            raise ValueError(f"recall({name!r}) must come after a stage that keeps that buffer")
+        return self.written[name].read(self.layout)
 
-    def write(self, key: str, values: Leaves) -> None:
-        """Replace the leaves of such a buffer, keeping their dtypes."""
-        old = self.layout.flatten(self.state[key], key)
-        pairs = zip(self.layout.active, values, strict=True)
-        new = [self.stored(x, old[index].dtype, f"{key}{index}") for index, x in pairs]
-        self.state[key] = self.layout.place(new, old)
-        # Later stages then need only the new buffer, so that it can take the old one's place.
-        self._undo(key)
+    def beside(self, done: "Part") -> "Context":
+        """The context for a part that runs after `done`, on the same input."""
+        written = {name: slot for slot in done.slots() for name in (slot.name, slot.key)}
+        return dataclasses.replace(
+            self, written={**self.written, **written}, accepted=done.accepted
+        )
 
-    def require(self, condition: jax.Array) -> None:
-        """Undo the whole update unless `condition` holds."""
-        self.accepted = condition if self.accepted is None else self.accepted & condition
-        self._undone.clear()
-
-    def _undo(self, key: str) -> None:
-        if (accepted := self.accepted) is not None:
-            choose = lambda new, old: jnp.where(accepted, new, old)
-            self.state[key] = jax.tree.map(choose, self.state[key], self.before[key])
-            self._undone.add(key)
-
-    def finish(self, updates: Leaves) -> Leaves:
-        """Count this update. If it was not accepted, undo it and return zeros."""
-        self.state["count"] = optax.safe_increment(self.count)
-        for key in sorted(self.before.keys() - self.exempt - self._undone):
-            self._undo(key)
-        if self.accepted is None:
-            return updates
-        return [jnp.where(self.accepted, x, 0) for x in updates]
-
-    def stored(self, x: jax.Array, dtype: Any, name: str) -> jax.Array:
-        """`x` as a buffer of `dtype` holds it. bfloat16 rounds at random, so as not to stall."""
-        if dtype == jnp.bfloat16:
-            x = round_at_random(x, scramble(self.count, zlib.crc32(name.encode())))
-        return cast(x, dtype)
+    def after(self, done: "Part") -> "Context":
+        """The context for a part that takes the output of `done`."""
+        return dataclasses.replace(self.beside(done), earlier=(*self.earlier, done))
 
 
-def map_leaves(fn: Callable, trees: Iterable[Leaves], settings: Iterable[Scalar] = ()) -> Leaves:
-    """`fn(*leaves, *settings)` at each position, the settings in the leaf's own precision."""
-    settings, converted = tuple(settings), {}
-    results = []
-    for leaves in zip(*trees, strict=True):
-        dtype = leaves[0].dtype
-        if dtype not in converted:
-            converted[dtype] = [_in_precision(setting, dtype) for setting in settings]
-        results.append(fn(*leaves, *converted[dtype]))
-    return results
+class Slot(NamedTuple):
+    """A declared buffer, and what the state holds for it."""
+
+    name: str
+    key: str  # The name, with a number if it is not the first of that name.
+    buffer: Buffer | Shared
+    before: Tree
+    stored: Tree
+    accepted: jax.Array | None = None  # The condition on which it was last written.
+
+    def read(self, layout: Layout) -> Any:
+        return self.buffer.read(self.stored, layout, self.key)
+
+    def write(self, new: Any, context: Context) -> "Slot":
+        stored = self.buffer.write(new, self.stored, context.layout, self.key, context.count)
+        # Undone at once, later stages need only the new buffer, which can take the old one's place.
+        return self._replace(stored=stored, accepted=None).undone_unless(context.accepted)
+
+    def undone_unless(self, accepted: jax.Array | None) -> "Slot":
+        if accepted is self.accepted or getattr(self.buffer, "counts_skips", False):
+            return self
+        choose = lambda new, old: jnp.where(accepted, new, old)  # type: ignore[arg-type]
+        return self._replace(
+            stored=jax.tree.map(choose, self.stored, self.before), accepted=accepted
+        )
 
 
-def check_broadcast(name: str, setting: Scalar, layout: Layout) -> None:
-    """Refuse an array setting that would change the shape of a leaf."""
-    shape = np.shape(setting)
-    for index in layout.active if shape else ():
-        leaf = np.shape(layout.leaves[index])
-        fits = all(n in (1, m) for n, m in zip(shape[::-1], leaf[::-1], strict=False))
-        if not fits or len(shape) > len(leaf):
-            raise ValueError(f"{layout.name(index)} has shape {leaf}, but {name} has shape {shape}")
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A rule together with its state, as the rule that is made of it sees it.
+
+    `run` returns the same part after its update, with its `inputs`, `outputs` and new `buffers`.
+    """
+
+    rule: Rule
+    layout: Layout
+    contents: dict[str, Any]  # Slots, parts, and lists of parts.
+    inputs: Leaves = dataclasses.field(default_factory=list)
+    outputs: Leaves = dataclasses.field(default_factory=list)
+    count: Any = None
+    accepted: jax.Array | None = None
+
+    @property
+    def buffers(self) -> Buffers:
+        read = lambda x: x.read(self.layout) if isinstance(x, Slot) else x
+        return {name: read(x) for name, x in self.contents.items()}
+
+    def run(self, inputs: Leaves, context: Context) -> "Part":
+        context = dataclasses.replace(context, layout=self.layout)
+        result, name = self.rule.update(inputs, self.buffers, context), type(self.rule).__name__
+        if type(result) is not tuple or not isinstance(result[-1], dict):
+            raise TypeError(f"{name}.update must return (outputs, buffers), a list and a dict")
+        outputs, changed = result
+        if unknown := changed.keys() - self.contents.keys() - {"accepted"}:
+            raise ValueError(f"{name}.update returned {sorted(unknown)}, which it did not declare")
+        if len(outputs) != len(inputs):
+            raise ValueError(f"{name}.update must return one output for each of its inputs")
+
+        contents, accepted = dict(self.contents), context.accepted
+        for name, new in changed.items():
+            if name == "accepted":
+                accepted = _both(accepted, new)
+            elif isinstance(contents[name], Slot):
+                contents[name] = contents[name].write(new, context)
+                # A buffer that is passed on is passed on as it is stored, and so needs no copy.
+                outputs = contents[name].read(self.layout) if new is outputs else outputs
+            else:
+                contents[name] = new
+                for part in _members(new):
+                    is_later = accepted is None or accepted is context.accepted
+                    accepted = part.accepted if is_later else _both(accepted, part.accepted)
+        return Part(self.rule, self.layout, contents, inputs, outputs, context.count, accepted)
+
+    def gain(self, gain: Gain) -> Gain:
+        return self.rule.gain(gain, self)
+
+    def slots(self) -> Iterator[Slot]:
+        """Its buffers and those of its parts, in order."""
+        for content in self.contents.values():
+            for x in _members(content):
+                yield from [x] if isinstance(x, Slot) else x.slots()
+
+    def rewritten(self, buffers: dict[str, Leaves], context: Context) -> "Part":
+        """With new values for some of those buffers, by their keys."""
+
+        def rewrite(x: Any) -> Any:
+            if isinstance(x, Slot):
+                return x.write(buffers[x.key], context) if x.key in buffers else x
+            return x.rewritten(buffers, context) if isinstance(x, Part) else list(map(rewrite, x))
+
+        contents = {name: rewrite(x) for name, x in self.contents.items()}
+        return dataclasses.replace(self, contents=contents)
 
 
-def _in_precision(setting: Any, dtype: Any) -> Any:
-    is_float = hasattr(setting, "dtype") and setting.dtype.kind == "f"
-    return cast(setting, real(dtype)) if is_float else setting
+def _both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
+    return (
+        first if second is None or second is first else second if first is None else first & second
+    )

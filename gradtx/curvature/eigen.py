@@ -1,18 +1,19 @@
 """The ends of the Hessian's spectrum."""
 
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import fresh_stack
-from gradtx.core.settings import Count, Interval, Scalar, Tree
-from gradtx.curvature.local import Estimate, Local, diagnostic
+from gradtx.core.leaves import zero_stack
+from gradtx.core.settings import Count, Interval, OptionalCount, Scalar, Tree, checked
+from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import Eigenpair, remove, top_eigenpair, unit
 from gradtx.linalg.vectors import Product
 
-Tolerance = Annotated[Scalar, Interval(0, 1, "()")]
+type Tolerance = Annotated[Scalar, Interval(0, 1, "()")]
 
 # Up to these sizes the Hessian is formed. An outlying top eigenvalue takes a dozen products, so
 # that seldom pays. The smallest, in a crowd near zero, may take thousands.
@@ -49,8 +50,20 @@ def both_ends(local: Local, max_products: int) -> tuple[Eigenpair, Eigenpair]:
     return jax.tree.map(lambda x: x[0], pairs), jax.tree.map(lambda x: x[1], pairs)
 
 
-@diagnostic()
-def sharpness(local: Local, *, tolerance: Tolerance = 1e-4, max_products: Count = 1000) -> Estimate:
+def _sharpness(local: Local, tolerance: Scalar, max_products: int) -> Estimate:
+    return Estimate(*largest(local, tolerance, max_products)[:3])
+
+
+@checked
+def sharpness(
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    tolerance: Tolerance = 1e-4,
+    max_products: Count = 1000,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
+) -> Estimate:
     """The Hessian's largest eigenvalue, which need not be the largest in magnitude.
 
     Exact up to 128 parameters. Beyond, Lanczos runs until the error is `tolerance` times the value.
@@ -59,7 +72,8 @@ def sharpness(local: Local, *, tolerance: Tolerance = 1e-4, max_products: Count 
     >>> print(gradtx.curvature.sharpness(lambda p: p[0] ** 2 - 5 * p[1] ** 2, [0, 0]))
     2 ± 1e-05
     """
-    return Estimate(*largest(local, tolerance, max_products)[:3])
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(_sharpness, tolerance, max_products)
 
 
 class Eigenpairs(NamedTuple):
@@ -71,23 +85,9 @@ class Eigenpairs(NamedTuple):
     vectors: list[Tree]
 
 
-@diagnostic()
-def eigenpairs(
-    local: Local,
-    *,
-    k: Count = 1,
-    which: Literal["largest", "smallest"] = "largest",
-    tolerance: Tolerance = 1e-4,
-    max_products: Count = 1000,
+def _eigenpairs(
+    local: Local, k: int, which: str, tolerance: Scalar, max_products: int
 ) -> Eigenpairs:
-    """The `k` largest or smallest eigenpairs, repeated eigenvalues included.
-
-    Exact up to 128 parameters for the largest and 2,048 for the smallest. Beyond, each takes its
-    own Lanczos run of at most `max_products`.
-
-    >>> print(gradtx.curvature.eigenpairs(lambda p: (p**3).sum(), [1, 3, 2], k=2).value)
-    [18. 12.]
-    """
     if which not in ("largest", "smallest"):
         raise ValueError(f'which must be "largest" or "smallest", not {which!r}')
     if k > local.n:
@@ -103,6 +103,30 @@ def eigenpairs(
         pairs = pairs._replace(value=sign * pairs.value)
     vectors = [local.space.tree([leaf[i] for leaf in pairs.vector]) for i in range(k)]
     return Eigenpairs(pairs.value, pairs.error, pairs.converged, vectors)
+
+
+@checked
+def eigenpairs(
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    k: Count = 1,
+    which: Literal["largest", "smallest"] = "largest",
+    tolerance: Tolerance = 1e-4,
+    max_products: Count = 1000,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
+) -> Eigenpairs:
+    """The `k` largest or smallest eigenpairs, repeated eigenvalues included.
+
+    Exact up to 128 parameters for the largest and 2,048 for the smallest. Beyond, each takes its
+    own Lanczos run of at most `max_products`.
+
+    >>> print(gradtx.curvature.eigenpairs(lambda p: (p**3).sum(), [1, 3, 2], k=2).value)
+    [18. 12.]
+    """
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(_eigenpairs, k, which, tolerance, max_products)
 
 
 def _by_deflation(
@@ -127,7 +151,7 @@ def _by_deflation(
         found = v.each(lambda stack, x: stack.at[index].set(x), found, vector)
         return (found, floor), pair._replace(vector=[])
 
-    first = [fresh_stack(leaf, k) for leaf in local.x], jnp.zeros_like(local.value)
+    first = [zero_stack(leaf, k) for leaf in local.x], jnp.zeros_like(local.value)
     pairs: Eigenpair
     (found, _), pairs = jax.lax.scan(find, first, jnp.arange(k))
     # What is wrong with the earlier vectors is wrong with the operator that found the later ones.

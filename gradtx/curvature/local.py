@@ -1,7 +1,6 @@
-"""What every diagnostic starts from, and the wrapper that gives them one calling convention."""
+"""What every diagnostic starts from, and how it is compiled and checked."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.calling import compiled
 from gradtx.core.data import as_arrays, as_start, mean_over_batches
-from gradtx.core.leaves import Layout, cast
+from gradtx.core.leaves import Layout, Leaves, cast
 from gradtx.core.numerics import all_finite
-from gradtx.core.settings import COUNT, Tree, checker
-from gradtx.curvature.operator import hessian_product, scalar_loss
+from gradtx.core.settings import Tree
+from gradtx.curvature.operator import hessian_matrix, hessian_product, scalar_loss
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
+from gradtx.staging.compiling import call_compiled
+from gradtx.staging.tracing import is_data, trace
 
 
 class Estimate(NamedTuple):
@@ -46,7 +46,10 @@ class Estimate(NamedTuple):
 
 
 class Local:
-    """A loss near one point: its value, its gradient and the product with its Hessian."""
+    """A loss near one point: its value, its gradient and the product with its Hessian.
+
+    `fun` takes the list of trainable leaves, then `args`.
+    """
 
     def __init__(
         self, fun: Callable, params: Tree, args: tuple, batch_size: int | None, key: Any
@@ -62,7 +65,7 @@ class Local:
         )
 
     def _raw_loss(self, x: Vector, args: tuple) -> jax.Array:
-        return scalar_loss(self.fun(self.space.params(x), *args))
+        return scalar_loss(self.fun(self.space.join(x), *args))
 
     def loss(self, x: Vector, args: tuple) -> jax.Array:
         return cast(self._raw_loss(x, args), v.dtype_of(x))
@@ -79,7 +82,11 @@ class Local:
 
     @functools.cached_property
     def hessian(self) -> jax.Array:
-        matrix = v.dense(self.product, self.x)
+        if self.batch_size is None:
+            loss = functools.partial(self.loss, args=self.args)
+            matrix = hessian_matrix(loss, self.x, lambda: self.product)
+        else:
+            matrix = v.dense(self.product, self.x)
         return matrix / 2 + matrix.T / 2
 
     @functools.cached_property
@@ -97,61 +104,72 @@ class Local:
 
     def random(self, index: Any = 0) -> Vector:
         """A vector with no pattern, the same on every call unless a key was given."""
-        return v.scattered(
+        return v.pseudorandom(
             self.x, index if self._key is None else index + jax.random.bits(self._key, dtype="u4")
         )
 
 
-def diagnostic(*traced: str, checks_gradient: bool = True) -> Callable[[Callable], Callable]:
-    """Turn `body(local, *, options)` into `f(fun, params, *args, options, batch_size, key)`.
+class Query:
+    """The arguments that all diagnostics share."""
 
-    Options named in `traced` are data. The others are part of what is compiled. A diagnostic
-    whose work does not include the gradient may leave it unchecked.
-    """
+    def __init__(
+        self, fun: Callable, params: Tree, args: tuple, batch_size: int | None, key: Any
+    ) -> None:
+        self.fun, self.args, self.batch_size, self.key = fun, as_arrays(args), batch_size, key
+        self.layout = Layout(as_start(params))
 
-    def decorate(body: Callable) -> Callable:
-        own, check = inspect.signature(body), checker(body)
+    def leaves(self, tree: Tree, what: str) -> Leaves:
+        """Those of a tree like the parameters, such as a direction."""
+        return self.layout.pick(as_arrays(tree), what)
 
-        @v.precisely
-        def run(fun: Callable, batch_size: int | None, static: tuple, data: tuple) -> tuple:
-            params, args, key, options = data
-            local = Local(fun, params, args, batch_size, key)
-            local.product  # noqa: B018  Linearize here, and not inside whichever loop is first.
-            result = body(local, **dict(static), **options)
-            numbers = [abs(x).sum() for x in Layout(result).trainable]
-            known = [local.value, *local.gradient] if checks_gradient else [local.value]
-            finite = all_finite(known) & ~jnp.isnan(sum(numbers))
-            shown = jax.tree.map(lambda x: jnp.where(finite, x, _failure(x)), result)
-            return shown, finite, local.value
+    def answer[R](
+        self,
+        body: Callable[..., R],
+        *options: Any,
+        by_rows: bool = False,
+        checks_gradient: bool = True,
+    ) -> R:
+        """`body(local, *options)`, compiled. Outside `jit`, a result that is not finite raises.
 
-        @functools.wraps(body)
-        def public(
-            fun: Callable,
-            params: Tree,
-            *args: Any,
-            batch_size: Any = None,
-            key: Any = None,
-            **options: Any,
-        ) -> Any:
-            options = dict(check(None, **options).kwargs)
-            varying = {name: options.pop(name) for name in traced}
-            batch_size = None if batch_size is None else COUNT.check("batch_size", batch_size)
-            data = as_start(params), as_arrays(args), key, as_arrays(varying)
-            call = compiled(run, (fun,), (batch_size, tuple(options.items())))
-            result, finite, value = call(data)
-            if not isinstance(finite, jax.core.Tracer) and not np.asarray(finite):
-                raise ValueError(
-                    f"the loss or its derivatives are not finite here: the loss is {value}. "
-                    "If a run diverged, look at an earlier point, such as its start"
-                )
-            return result
+        Args:
+            by_rows: `body` evaluates the loss on some of the examples in `args`.
+            checks_gradient: false spares a `body` whose work does not include the gradient.
+        """
+        layout, args = self.layout, self.args
+        params = layout.treedef.unflatten(x if is_data(x) else None for x in layout.leaves)
+        fun: Callable = lambda leaves, *args: scalar_loss(
+            self.fun(layout.place(leaves, layout.leaves), *args)
+        )
+        with v.full_precision():
+            if not by_rows and self.batch_size is None:
+                fun, args = trace(fun, layout.types, *args), ()
+            fixed = body, options, fun, args, self.batch_size, checks_gradient
+            result, finite, value = call_compiled(_answer, *fixed, (params, self.key))
+        if not isinstance(finite, jax.core.Tracer) and not np.asarray(finite):
+            raise ValueError(
+                f"the loss or its derivatives are not finite here: the loss is {value}. "
+                "If a run diverged, look at an earlier point, such as its start"
+            )
+        return result
 
-        common = list(inspect.signature(public, follow_wrapped=False).parameters.values())
-        parameters = common[:3] + list(own.parameters.values())[1:] + common[3:5]
-        public.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
-        return public
 
-    return decorate
+def _answer(
+    body: Callable,
+    options: tuple,
+    fun: Callable,
+    args: tuple,
+    batch_size: int | None,
+    checks_gradient: bool,
+    data: tuple,
+) -> tuple:
+    local = Local(fun, data[0], args, batch_size, data[1])
+    local.product  # noqa: B018  Linearize here, and not inside whichever loop is first.
+    result = body(local, *options)
+    numbers = [abs(x).sum() for x in Layout(result).trainable]
+    known = [local.value, *local.gradient] if checks_gradient else [local.value]
+    finite = all_finite(known) & ~jnp.isnan(sum(numbers))
+    shown = jax.tree.map(lambda x: jnp.where(finite, x, _failure(x)), result)
+    return shown, finite, local.value
 
 
 def _failure(x: jax.Array) -> Any:

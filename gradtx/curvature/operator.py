@@ -1,6 +1,7 @@
 """The curvature operator: Hessian and Gauss-Newton products, for solvers and diagnostics alike."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,8 +11,12 @@ from gradtx.core.leaves import Layout
 from gradtx.core.settings import Tree
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
+from gradtx.staging.tracing import equations
 
-Loss = Callable[[Vector], jax.Array]
+type Loss = Callable[[Vector], jax.Array]
+
+_HESSIAN_MEMORY = 2**27  # Bytes.
+_NO_DERIVATIVE = ValueError, TypeError, NotImplementedError
 
 
 def scalar_loss(value: Any) -> jax.Array:
@@ -24,18 +29,13 @@ def scalar_loss(value: Any) -> jax.Array:
     return value.reshape(()).astype(jnp.result_type(value, float))
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every operation of a traced function, those in its loops and calls included."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jax.tree.leaves(equation.params):
-            if hasattr(inner, "eqns"):
-                yield from equations(inner)
+def _has_custom_vjp(operations: Iterable) -> bool:
+    # Forward mode through `custom_vjp` traces without complaint, and fails only when compiled.
+    return any("custom_vjp" in e.primitive.name for e in operations)
 
 
 def _reverse_only(fn: Callable, x: Vector) -> bool:
-    # Forward mode through `custom_vjp` traces without complaint, and fails only when compiled.
-    return any("custom_vjp" in e.primitive.name for e in equations(jax.make_jaxpr(fn)(x)))
+    return _has_custom_vjp(equations(jax.make_jaxpr(fn)(x)))
 
 
 def hessian_product(loss: Loss, x: Vector) -> Product:
@@ -54,7 +54,7 @@ def hessian_product_or_estimate(loss: Loss, x: Vector, project: Product) -> Prod
     """
     try:
         return hessian_product(loss, x)
-    except (ValueError, TypeError, NotImplementedError):
+    except _NO_DERIVATIVE:
         gradient = jax.grad(loss)
 
     def product(u: Vector) -> Vector:
@@ -65,6 +65,21 @@ def hessian_product_or_estimate(loss: Loss, x: Vector, project: Product) -> Prod
         return v.scaled(0.5 / h, v.difference(gradient(ahead), gradient(behind)))
 
     return product
+
+
+def hessian_matrix(loss: Loss, x: Vector, product: Callable[[], Product]) -> jax.Array:
+    """The dense Hessian at `x`, by `jax.hessian`.
+
+    That needs forward mode, and a copy of the loss's intermediate values for every parameter at
+    once. Where it cannot have them, the matrix is built a few rows at a time from `product()`.
+    """
+    operations = list(equations(jax.make_jaxpr(jax.grad(loss))(x)))
+    values = [var.aval for operation in operations for var in operation.outvars]
+    footprint = sum(a.size * a.dtype.itemsize for a in values if hasattr(a, "dtype"))
+    if v.size(x) * footprint <= _HESSIAN_MEMORY and not _has_custom_vjp(operations):
+        with contextlib.suppress(*_NO_DERIVATIVE):
+            return jax.hessian(lambda flat: loss(v.unravel(flat, x)))(v.ravel(x))
+    return v.dense(product(), x)
 
 
 def jacobian_products(fn: Callable[[Vector], Vector], x: Vector) -> tuple[Vector, Product, Product]:

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.core.data import count_examples, take_rows
 from gradtx.core.numerics import norm
-from gradtx.core.settings import Count, Interval
+from gradtx.core.settings import Count, Interval, OptionalCount, Tree, checked
 from gradtx.curvature.eigen import EXACT_TOP
-from gradtx.curvature.local import Estimate, Local, diagnostic
+from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import quadrature
 from gradtx.linalg.vectors import Vector
 
-Samples = Annotated[int, Interval(4, integer=True)]
+type Samples = Annotated[int, Interval(4, integer=True)]
 
 
 def _mean(
@@ -51,7 +51,7 @@ def _estimate(local: Local, mean: Vector, error: Vector) -> tuple[Vector, Vector
     return mean, error, norm(error) <= norm(mean) / 4
 
 
-def _diagonal(local: Local, samples: int, reduce: Callable[[Vector], Vector]) -> tuple:
+def _sample_diagonal(local: Local, samples: int, reduce: Callable[[Vector], Vector]) -> tuple:
     if local.n <= EXACT_TOP:
         exact = v.unravel(jnp.diag(local.hessian), local.x)
         rounding = v.scaled(local.resolution, reduce(v.each(jnp.abs, exact)))
@@ -66,14 +66,21 @@ def _diagonal(local: Local, samples: int, reduce: Callable[[Vector], Vector]) ->
 
 
 def trace_of(local: Local, samples: int) -> Estimate:
-    mean, error, converged = _diagonal(
+    mean, error, converged = _sample_diagonal(
         local, samples, lambda x: [v.dot(x, v.each(jnp.ones_like, x))]
     )
     return Estimate(mean[0], error[0], converged)
 
 
-@diagnostic()
-def trace(local: Local, *, samples: Samples = 64) -> Estimate:
+@checked
+def trace(
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    samples: Samples = 64,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
+) -> Estimate:
     """The Hessian's trace: exact up to 128 parameters, and Hutchinson's estimate beyond.
 
     It has `converged` when the error is below a quarter of the value.
@@ -81,18 +88,31 @@ def trace(local: Local, *, samples: Samples = 64) -> Estimate:
     >>> print(gradtx.curvature.trace(lambda p: (p**2).sum(), jnp.ones(1000)).value)
     2000.0
     """
-    return trace_of(local, samples)
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(trace_of, samples)
 
 
-@diagnostic()
-def diagonal(local: Local, *, samples: Samples = 64) -> Estimate:
+def _diagonal(local: Local, samples: int) -> Estimate:
+    mean, error, converged = _sample_diagonal(local, samples, list)
+    return Estimate(local.space.tree(mean), local.space.tree(error), converged)
+
+
+@checked
+def diagonal(
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    samples: Samples = 64,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
+) -> Estimate:
     """The Hessian's diagonal, as `trace`. The value and the error are trees like the parameters.
 
     >>> print(gradtx.curvature.diagonal(lambda p: (p**3).sum(), [1, 2]).value)
     [ 6. 12.]
     """
-    mean, error, converged = _diagonal(local, samples, list)
-    return Estimate(local.space.tree(mean), local.space.tree(error), converged)
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(_diagonal, samples)
 
 
 class Spectrum(NamedTuple):
@@ -109,17 +129,7 @@ class Spectrum(NamedTuple):
         return jnp.isnan(self.width)
 
 
-@diagnostic()
-def spectral_density(local: Local, *, samples: Samples = 8, steps: Count = 64) -> Spectrum:
-    """The distribution of the Hessian's eigenvalues, which integrates to 1.
-
-    Exact up to 128 parameters. Beyond, by Lanczos quadrature: `samples * steps` products. The blur
-    is `1 / steps` of the spectrum's range.
-
-    >>> spectrum = gradtx.curvature.spectral_density(lambda p: (p**3).sum(), [-1, 1, 1])
-    >>> print(f"{spectrum.grid[spectrum.value.argmax()]:.0f}")
-    6
-    """
+def _spectral_density(local: Local, samples: int, steps: int) -> Spectrum:
     if local.n <= EXACT_TOP:
         nodes, weights = local.eigh[0][None], jnp.full((1, local.n), 1 / local.n)
     else:
@@ -144,6 +154,29 @@ def spectral_density(local: Local, *, samples: Samples = 8, steps: Count = 64) -
     return Spectrum(mean[0], error[0], converged, grid, width)
 
 
+@checked
+def spectral_density(
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    samples: Samples = 8,
+    steps: Count = 64,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
+) -> Spectrum:
+    """The distribution of the Hessian's eigenvalues, which integrates to 1.
+
+    Exact up to 128 parameters. Beyond, by Lanczos quadrature: `samples * steps` products. The blur
+    is `1 / steps` of the spectrum's range.
+
+    >>> spectrum = gradtx.curvature.spectral_density(lambda p: (p**3).sum(), [-1, 1, 1])
+    >>> print(f"{spectrum.grid[spectrum.value.argmax()]:.0f}")
+    6
+    """
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(_spectral_density, samples, steps)
+
+
 def noise_scale_of(local: Local) -> Estimate:
     count = count_examples(local.args)
     size = local.batch_size or max(count // 256, 1)
@@ -164,8 +197,14 @@ def noise_scale_of(local: Local) -> Estimate:
     return Estimate(jnp.where(slope == 0, jnp.inf, mean[0]), error[0], converged)
 
 
-@diagnostic()
-def noise_scale(local: Local) -> Estimate:
+@checked
+def noise_scale(
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
+) -> Estimate:
     """The batch size at which the gradient's noise equals its signal: `trace(cov) / |g|²`.
 
     Larger batches save few steps. The loss must be a mean over the examples, which run along the
@@ -175,4 +214,5 @@ def noise_scale(local: Local) -> Estimate:
     >>> print(gradtx.curvature.noise_scale(lambda p, x: ((p - x) ** 2).mean(), 1, data).value)
     4.0
     """
-    return noise_scale_of(local)
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(noise_scale_of, by_rows=True)

@@ -1,15 +1,16 @@
 """How badly a loss is conditioned, and what kind of point this is."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.core.label import Label
 from gradtx.core.numerics import norm
-from gradtx.core.settings import Count, Tree
+from gradtx.core.settings import Count, OptionalCount, Tree, checked
 from gradtx.curvature.eigen import EXACT_BOTTOM, both_ends
-from gradtx.curvature.local import Estimate, Local, diagnostic
+from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
 from gradtx.linalg.lanczos import Eigenpair, top_eigenpair
@@ -75,8 +76,19 @@ def condition(local: Local, low: Eigenpair, high: Eigenpair, max_products: int) 
     return Condition(value, error, converged, singular, jnp.asarray(1 / local.resolution))
 
 
-@diagnostic()
-def condition_number(local: Local, *, max_products: Count = 1000) -> Condition:
+def _condition_number(local: Local, max_products: int) -> Condition:
+    return condition(local, *both_ends(local, max_products), max_products)
+
+
+@checked
+def condition_number(
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    max_products: Count = 1000,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
+) -> Condition:
     """The largest magnitude among the Hessian's eigenvalues over the smallest.
 
     Exact up to 2,048 parameters. It is singular past `1 / ((4 + sqrt(min(n, 2048))) * eps)`.
@@ -84,7 +96,8 @@ def condition_number(local: Local, *, max_products: Count = 1000) -> Condition:
     >>> print(gradtx.curvature.condition_number(lambda p: 5 * p[0] ** 2 + p[1] ** 2, [1, 1]))
     5 ± 2e-05
     """
-    return condition(local, *both_ends(local, max_products), max_products)
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(_condition_number, max_products)
 
 
 class Classification(NamedTuple):
@@ -150,8 +163,19 @@ def classification(local: Local, low: Eigenpair, high: Eigenpair) -> Classificat
     return Classification(Label(code, KINDS), Estimate(*low[:3]), Estimate(*high[:3]), escape)
 
 
-@diagnostic()
-def classify(local: Local, *, max_products: Count = 1000) -> Classification:
+def _classify(local: Local, max_products: int) -> Classification:
+    return classification(local, *both_ends(local, max_products))
+
+
+@checked
+def classify(
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    max_products: Count = 1000,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
+) -> Classification:
     """Whether this is a "minimum", "maximum" or "saddle", "degenerate", or "not stationary".
 
     A point is stationary when Newton's step is below `max(sqrt(eps), 1e-6) * max(|params|, 1)`,
@@ -161,4 +185,5 @@ def classify(local: Local, *, max_products: Count = 1000) -> Classification:
     >>> gradtx.curvature.classify(lambda p: p[0] ** 2 - p[1] ** 2, [0, 0]).kind
     'saddle'
     """
-    return classification(local, *both_ends(local, max_products))
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(_classify, max_products)

@@ -1,14 +1,16 @@
 """The largest learning rate that the curvature lets an optimizer use."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 
 from gradtx.core.leaves import is_trainable
-from gradtx.core.settings import Count, Decay, Tree
+from gradtx.core.settings import Count, Interval, OptionalCount, Scalar, Tree, checked
+from gradtx.core.transformation import for_compiling
 from gradtx.curvature.eigen import Tolerance, largest
-from gradtx.curvature.local import Estimate, Local, diagnostic
+from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import top_eigenpair
 from gradtx.linalg.vectors import Vector
@@ -22,14 +24,24 @@ def reciprocal(numerator: Any, estimate: Any) -> Estimate:
     return Estimate(jnp.where(flat, jnp.inf, value), error, estimate.converged)
 
 
-@diagnostic("momentum")
+def _stable_rate(
+    local: Local, momentum: Scalar, nesterov: bool, tolerance: Scalar, max_products: int
+) -> Estimate:
+    limit = 2 * (1 + momentum) / (1 + 2 * momentum * nesterov)
+    return reciprocal(limit, largest(local, tolerance, max_products))
+
+
+@checked
 def stable_rate(
-    local: Local,
-    *,
-    momentum: Decay = 0.0,
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    momentum: Annotated[Scalar, Interval(0, 1)] = 0.0,
     nesterov: bool = False,
     tolerance: Tolerance = 1e-4,
     max_products: Count = 1000,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
 ) -> Estimate:
     """The rate above which `sgd(rate, momentum, nesterov)` diverges on the local quadratic.
 
@@ -39,8 +51,8 @@ def stable_rate(
     >>> print(gradtx.curvature.stable_rate(lambda x: 2 * x**2, 1, momentum=0.5).value)
     0.75
     """
-    limit = 2 * (1 + momentum) / (1 + 2 * momentum * nesterov)
-    return reciprocal(limit, largest(local, tolerance, max_products))
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(_stable_rate, momentum, nesterov, tolerance, max_products)
 
 
 def _gain(local: Local, tx: Any, state: Tree) -> tuple[Vector, jax.Array]:
@@ -78,10 +90,17 @@ def _gain(local: Local, tx: Any, state: Tree) -> tuple[Vector, jax.Array]:
     )
 
 
-def instability_of(local: Local, optimizer: Any, tolerance: float, max_products: int) -> Estimate:
+def as_optimizer(optimizer: Any, query: Query) -> tuple:
     is_pair = type(optimizer) in (tuple, list) and len(optimizer) == 2
     if not is_pair or not hasattr(optimizer[0], "update"):
         raise TypeError("pass optimizer=(tx, state): the state alone lacks the rate and the decays")
+    params = query.layout.treedef.unflatten(query.layout.leaves)
+    return for_compiling(optimizer[0], params), optimizer[1]
+
+
+def instability_of(
+    local: Local, optimizer: tuple, tolerance: Scalar, max_products: int
+) -> Estimate:
     gain, elementwise = _gain(local, *optimizer)
     root = v.each(lambda g: jnp.sqrt(jnp.maximum(g, 0) / 2), gain)
     product = lambda u: v.each(jnp.multiply, root, local.product(v.each(jnp.multiply, root, u)))
@@ -91,9 +110,16 @@ def instability_of(local: Local, optimizer: Any, tolerance: float, max_products:
     )
 
 
-@diagnostic("optimizer")
+@checked
 def instability(
-    local: Local, *, optimizer: tuple, tolerance: Tolerance = 1e-4, max_products: Count = 1000
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    optimizer: tuple,
+    tolerance: Tolerance = 1e-4,
+    max_products: Count = 1000,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
 ) -> Estimate:
     """An optimizer's current rate over its largest stable one. Above 1, oscillations grow.
 
@@ -106,4 +132,5 @@ def instability(
     >>> print(f"{found.value:.3f}")
     2.000
     """
-    return instability_of(local, optimizer, tolerance, max_products)
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(instability_of, as_optimizer(optimizer, query), tolerance, max_products)

@@ -1,19 +1,20 @@
 """The diagnostics in a few lines, with what they mean for the learning rate."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
 from gradtx.core.data import count_examples
 from gradtx.core.numerics import norm
-from gradtx.core.settings import Count
+from gradtx.core.settings import Count, OptionalCount, Tree, checked
 from gradtx.curvature.eigen import both_ends
-from gradtx.curvature.local import Estimate, Local, diagnostic
+from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.curvature.sampled import noise_scale_of, trace_of
 from gradtx.curvature.shape import Classification, Condition, classification, condition
-from gradtx.curvature.stability import instability_of, reciprocal
+from gradtx.curvature.stability import as_optimizer, instability_of, reciprocal
 from gradtx.curvature.steps import best_rate_of
-from gradtx.first_order.progress import rates_of
+from gradtx.first_order.progress import rate_if_known
 
 
 class Report(NamedTuple):
@@ -70,8 +71,36 @@ class Report(NamedTuple):
         return text
 
 
-@diagnostic("optimizer")
-def report(local: Local, *, optimizer: tuple | None = None, max_products: Count = 200) -> Report:
+def _report(local: Local, optimizer: tuple | None, max_products: int) -> Report:
+    low, high = both_ends(local, max_products)
+    batches = local.batch_size and count_examples(local.args) // local.batch_size
+    instability = (
+        None if optimizer is None else instability_of(local, optimizer, 1e-3, max_products)
+    )
+    return Report(
+        local.value,
+        norm(local.gradient),
+        classification(local, low, high),
+        condition(local, low, high, max_products),
+        trace_of(local, 32),
+        best_rate_of(local),
+        reciprocal(2, high),
+        noise_scale_of(local) if batches and batches >= 4 else None,
+        instability,
+        optimizer and rate_if_known(*optimizer),
+    )
+
+
+@checked
+def report(
+    fun: Callable,
+    params: Tree,
+    *args: Any,
+    optimizer: tuple | None = None,
+    max_products: Count = 200,
+    batch_size: OptionalCount = None,
+    key: jax.Array | None = None,
+) -> Report:
     """The kind of point, its conditioning, and the learning rate that it can bear.
 
     With `optimizer=(tx, state)` the advice is for that optimizer; without, for SGD. With
@@ -86,21 +115,5 @@ def report(local: Local, *, optimizer: tuple | None = None, max_products: Count 
        learning rate: SGD is stable below 0.2, 0.38 with momentum 0.9; the best next step: 0.103.
                       This is for SGD only. For Adam and its kin, pass optimizer=(tx, state).
     """
-    low, high = both_ends(local, max_products)
-    batches = local.batch_size and count_examples(local.args) // local.batch_size
-    instability = (
-        None if optimizer is None else instability_of(local, optimizer, 1e-3, max_products)
-    )
-    rates: Any = rates_of(*optimizer) if optimizer else []
-    return Report(
-        local.value,
-        norm(local.gradient),
-        classification(local, low, high),
-        condition(local, low, high, max_products),
-        trace_of(local, 32),
-        best_rate_of(local),
-        reciprocal(2, high),
-        noise_scale_of(local) if batches and batches >= 4 else None,
-        instability,
-        rates[0] if len(rates) == 1 else None,
-    )
+    query = Query(fun, params, args, batch_size, key)
+    return query.answer(_report, optimizer and as_optimizer(optimizer, query), max_products)

@@ -1,19 +1,49 @@
 """Stages that output a running statistic of their input."""
 
+import operator
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.algebra import accumulate, chain, identity, mix, parallel
-from gradtx.core.leaves import Leaves
+from gradtx.core.algebra import (
+    Accumulate,
+    Blend,
+    Identity,
+    accumulate,
+    buffer_dtype,
+    chain,
+    identity,
+    mix,
+)
+from gradtx.core.buffers import Shared
+from gradtx.core.gain import Gain
+from gradtx.core.leaves import Layout, Leaves, map_leaves
 from gradtx.core.numerics import average, root_of_squares
-from gradtx.core.rule import Rule, Step, map_leaves
-from gradtx.core.settings import Decay, Fraction, NonNegative, Scalar
-from gradtx.core.transformation import Transformation, recipe, rule_of
+from gradtx.core.rule import Buffers, Context, Declared, Part, Rule
+from gradtx.core.settings import Decay, Fraction, NonNegative, Scalar, Setting, complement, derive
+from gradtx.core.transformation import Stage, recipe, rule_of
 
-# Stages hand on `1 - decay`, computed here in Python's float64. In float32 the decay itself has
-# too few digits left: 1 - 0.99999 is wrong by one part in 700.
+# Rules hold a `weight`, which is `1 - decay`: in float32 the decay itself has too few digits left.
+
+
+def _log_decay(weight: Scalar) -> jax.Array:
+    # The logarithm of an exact zero has no derivative.
+    return jnp.log1p(-jnp.minimum(weight, 1 - jnp.finfo(jnp.result_type(weight)).epsneg))
+
+
+class Average(Accumulate):
+    rate_factor = 1.0
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        if (
+            gain.varies
+        ):  # An average of steps that were made at different gains has none of its own.
+            return super().gain(gain, done)
+        if isinstance(self.start, str):
+            return gain
+        steps = done.count + (1.0 - self.delayed)
+        return gain.times(-jnp.expm1(steps * _log_decay(self.settings[0])))
 
 
 @recipe
@@ -23,7 +53,7 @@ def scale_by_ema(
     start: Literal["zero", "first"] = "zero",
     delayed: bool = False,
     dtype: Any = None,
-) -> Transformation:
+) -> Rule:
     """The exponential moving average `mean = decay * mean + (1 - decay) * x`. One buffer.
 
     It spans about `1 / (1 - decay)` steps. Cure its cold start either with `bias_correction` or
@@ -35,40 +65,68 @@ def scale_by_ema(
     """
     if start not in ("zero", "first"):
         raise ValueError(f'start must be "zero" or "first", not {start!r}')
-    first = start if start == "first" else 0.0
-    return accumulate(average, 1 - decay, name="mean", start=first, delayed=delayed, dtype=dtype)
+    first: Any = start if start == "first" else 0.0
+    return Average(
+        average, (complement(decay),), "mean", first, False, delayed, buffer_dtype(dtype)
+    )
 
 
-def filled(weight: Scalar, steps: jax.Array) -> jax.Array:
-    """`1 - (1 - weight)**steps`: the share of a zero-started average that comes from data."""
-    # The logarithm of an exact zero has no derivative.
-    weight = jnp.minimum(weight, 1 - jnp.finfo(jnp.result_type(weight)).epsneg)
-    return -jnp.expm1(steps * jnp.log1p(-weight))
+class Debiased(Rule):
+    """Knows what share of an average that started at zero comes from data."""
+
+    weight: Setting
+    is_scheduled: bool
+
+    def buffers(self, layout: Layout) -> Declared:
+        return {"log_decay": Shared()} if self.is_scheduled else {}
+
+    def share(self, buffers: Buffers, count: jax.Array, steps: int) -> jax.Array:
+        """One minus the product of all decays, after so many more `steps`."""
+        log_decay = _log_decay(self.weight)
+        if self.is_scheduled:
+            return -jnp.expm1(buffers["log_decay"] + steps * log_decay)
+        return -jnp.expm1((count + float(steps)) * log_decay)
+
+    def advanced(self, buffers: Buffers) -> Buffers:
+        if self.is_scheduled:
+            return {"log_decay": buffers["log_decay"] + _log_decay(self.weight)}
+        return {}
 
 
-class BiasCorrection(Rule):
-    weight: Scalar
+class BiasCorrection(Debiased):
     root: bool
     ahead: int
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        share = filled(self.weight, step.count + (1.0 + self.ahead))
-        return map_leaves(jnp.multiply, [updates], [1 / (jnp.sqrt(share) if self.root else share)])
+    rate_factor = 1.0
+
+    def _factor(self, buffers: Buffers, count: jax.Array, steps: int) -> jax.Array:
+        share = self.share(buffers, count, steps + self.ahead)
+        return 1 / (jnp.sqrt(share) if self.root else share)
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        factor = self._factor(buffers, context.count, 1)
+        return map_leaves(jnp.multiply, [inputs], [factor]), self.advanced(buffers)
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        return gain.times(self._factor(done.buffers, done.count + 1, 0))
 
 
 @recipe
 def bias_correction(decay: Decay, *, root: bool = False, ahead: int = 0) -> Rule:
-    """Divide by `1 - decay**(t + ahead)` at step t = 1, 2, ..., or by its `root`. No state.
+    """Divide by `1 - decay**(t + ahead)` at step t = 1, 2, ..., or by its `root`.
+
+    For a schedule, the power is the product of the decays so far, with the latest one repeated
+    `ahead` times. That takes one number of state; a constant decay takes none.
 
     >>> tx = gradtx.chain(gradtx.scale_by_ema(0.75), gradtx.bias_correction(0.75))
     >>> round(float(tx.update(jnp.array(4.0), tx.init(0.0))[0]), 5)
     4.0
     """
-    return BiasCorrection(1 - decay, root, ahead)
+    return BiasCorrection(complement(decay), callable(decay), root, ahead)
 
 
 @recipe
-def debiased_ema(decay: Decay, *, nesterov: bool = False, dtype: Any = None) -> Transformation:
+def debiased_ema(decay: Decay, *, nesterov: bool = False, dtype: Any = None) -> Stage:
     """Adam's numerator: the bias-corrected average, or with `nesterov` NAdam's. One buffer.
 
     >>> momentum = gradtx.debiased_ema(0.9)
@@ -78,7 +136,7 @@ def debiased_ema(decay: Decay, *, nesterov: bool = False, dtype: Any = None) -> 
 
 
 @recipe
-def blend_with_past(weight: Fraction, decay: Decay, *, dtype: Any = None) -> Transformation:
+def blend_with_past(weight: Fraction, decay: Decay, *, dtype: Any = None) -> Stage:
     """`weight * mean + (1 - weight) * x`, where the moving average has not yet seen `x`.
 
     This is Lion's momentum. One buffer.
@@ -88,17 +146,20 @@ def blend_with_past(weight: Fraction, decay: Decay, *, dtype: Any = None) -> Tra
     # The same value in terms of the new mean spares a copy of the old one, but divides by `decay`.
     delayed = not isinstance(decay, float) or decay < 0.5
     mean = scale_by_ema(decay, delayed=delayed, dtype=dtype)
-    return mix(weight if delayed else weight / decay, mean, identity())
+    return mix(weight if delayed else derive(operator.truediv, weight, decay), mean, identity())
 
 
-def decay_and_add(velocity: jax.Array, x: jax.Array, friction: Scalar) -> jax.Array:
+def _decay_and_add(velocity: jax.Array, x: jax.Array, friction: Scalar) -> jax.Array:
     return velocity - friction * velocity + x
 
 
+class Momentum(Average):
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        return super().gain(gain, done).times(1 / self.settings[0])
+
+
 @recipe
-def scale_by_momentum(
-    decay: Decay = 0.9, nesterov: bool = False, *, dtype: Any = None
-) -> Transformation:
+def scale_by_momentum(decay: Decay = 0.9, nesterov: bool = False, *, dtype: Any = None) -> Rule:
     """Heavy-ball momentum, `velocity = decay * velocity + x`. One buffer.
 
     With `nesterov` the output is `decay * velocity + x`, which makes the parameters the point
@@ -106,14 +167,13 @@ def scale_by_momentum(
 
     >>> tx = gradtx.chain(gradtx.scale_by_momentum(0.9), gradtx.scale_by_learning_rate(0.1))
     """
-    velocity = accumulate(decay_and_add, 1 - decay, name="velocity", dtype=dtype)
-    if nesterov:
-        return parallel(decay_and_add, velocity, identity(), settings=(1 - decay,))
-    return velocity
+    friction = (complement(decay),)
+    velocity = Momentum(_decay_and_add, friction, "velocity", dtype=buffer_dtype(dtype))
+    return Blend(_decay_and_add, (velocity, Identity()), friction) if nesterov else velocity
 
 
 @recipe
-def running_sum() -> Transformation:
+def running_sum() -> Stage:
     """The sum of all inputs so far. One buffer.
 
     >>> dual_averaging = gradtx.running_sum()
@@ -126,18 +186,18 @@ def _decay_and_max(peak: jax.Array, x: jax.Array, loss: Scalar) -> jax.Array:
 
 
 @recipe
-def running_max(decay: Fraction = 1.0) -> Transformation:
+def running_max(decay: Fraction = 1.0) -> Stage:
     """The largest magnitude so far, `peak = max(decay * peak, |x|)`. One real buffer.
 
     >>> tx = gradtx.running_max()
     >>> tx.update(jnp.array(-2.0), tx.init(0.0))[0]
     Array(2., dtype=float32)
     """
-    return accumulate(_decay_and_max, 1 - decay, name="peak", magnitude=True)
+    return accumulate(_decay_and_max, complement(decay), name="peak", magnitude=True)
 
 
 @recipe
-def running_norm(initial_square: NonNegative = 0.0) -> Transformation:
+def running_norm(initial_square: NonNegative = 0.0) -> Stage:
     """The root of the running sum of squares, AdaGrad's denominator. One real buffer.
 
     >>> tx = gradtx.running_norm(initial_square=9.0)
@@ -155,7 +215,7 @@ def running_rms(
     debias: bool = False,
     initial_square: NonNegative = 0.0,
     name: str = "rms",
-) -> Transformation:
+) -> Stage:
     """The root of the moving average of `|x|**2`. One real buffer.
 
     The buffer holds the root, so a gradient whose square is out of range does no harm.
@@ -164,26 +224,24 @@ def running_rms(
     >>> tx.update(jnp.array(2e30), tx.init(0.0))[0]
     Array(1.e+30, dtype=float32)
     """
-    weight, start = 1 - decay, initial_square**0.5
+    weight, start = complement(decay), initial_square**0.5
     rms = accumulate(root_of_squares, weight, weight, name=name, start=start, magnitude=True)
     return chain(rms, bias_correction(decay, root=True)) if debias else rms
 
 
-class Centre(Rule):
+class Centre(Debiased):
     mean: Rule
-    weight: Scalar
     debias: bool
 
-    def parts(self) -> list[Rule]:
-        return [self.mean]
-
-    def update(self, updates: Leaves, step: Step) -> Leaves:
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
         kept = jnp.asarray(1 - self.weight)  # The share of the mean that comes from older inputs.
         if self.debias:
-            kept *= filled(self.weight, step.count + 0.0) / filled(self.weight, step.count + 1.0)
+            kept *= self.share(buffers, context.count, 0) / self.share(buffers, context.count, 1)
         factor = jnp.where(kept > 0, jax.lax.rsqrt(jnp.where(kept > 0, kept, 1)), 0)
-        means = self.mean.update(updates, step)
-        return map_leaves(lambda x, mean, factor: factor * (x - mean), (updates, means), [factor])
+        mean = buffers["mean"].run(inputs, context)
+        deviation = lambda x, mean, factor: factor * (x - mean)
+        outputs = map_leaves(deviation, (inputs, mean.outputs), [factor])
+        return outputs, self.advanced(buffers) | {"mean": mean}
 
 
 @recipe
@@ -195,6 +253,5 @@ def centre(decay: Decay = 0.9, *, debias: bool = False) -> Rule:
 
     >>> spread = gradtx.chain(gradtx.centre(0.9), gradtx.running_rms(0.9))
     """
-    return Centre(
-        rule_of(debiased_ema(decay) if debias else scale_by_ema(decay)), 1 - decay, debias
-    )
+    mean = rule_of(debiased_ema(decay) if debias else scale_by_ema(decay))
+    return Centre(complement(decay), debias and callable(decay), mean, debias)

@@ -1,6 +1,5 @@
 """Changes how an optimizer's state is stored, or takes one over from Optax."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,39 +7,37 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradtx.core.algebra import Stage
+from gradtx.core.algebra import Wrapper
 from gradtx.core.leaves import Layout, widen
-from gradtx.core.rule import Rule
+from gradtx.core.optimizer import RESERVED
+from gradtx.core.rule import Declared, Rule
 from gradtx.core.settings import Tree
-from gradtx.core.transformation import recipe, rule_of
+from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.first_order.progress import is_state
+
+
+class InBfloat16(Wrapper):
+    storage = "bfloat16"
+
+    def buffers(self, layout: Layout) -> Declared:
+        declared = (x for rule in self.inner.walk() for x in rule.buffers(layout).values())
+        if all(buffer.kind == "exact" for buffer in declared):
+            raise ValueError("this transformation keeps no buffer that bfloat16 could hold")
+        return {}
 
 
 @recipe
 def in_bfloat16(tx: Stage) -> Rule:
     """Keep the large buffers of `tx` in bfloat16, which halves its state.
 
-    These are all that `accumulate` builds, the matrix methods' factors, and L-BFGS's history.
+    These are all means and magnitudes, the matrix methods' factors, and L-BFGS's history.
     Buffers are rounded up or down at random, so that a slow average does not stall. The randomness
     comes from the step count, so runs repeat exactly.
 
     >>> gradtx.state_bytes(gradtx.in_bfloat16(gradtx.adam(1e-3)), jnp.zeros(1000))
     4004
     """
-    if not any(map(_has_dtype, rule_of(tx).walk())):
-        raise ValueError("this transformation keeps no buffer that bfloat16 could hold")
-    return _narrowed(rule_of(tx))
-
-
-def _has_dtype(node: Any) -> bool:
-    return isinstance(node, Rule) and hasattr(node, "dtype")
-
-
-def _narrowed(node: Any) -> Any:
-    if not isinstance(node, Rule):
-        return node
-    node = jax.tree.map(_narrowed, node, is_leaf=lambda part: part is not node and _has_dtype(part))
-    return dataclasses.replace(node, dtype="bfloat16") if _has_dtype(node) else node
+    return InBfloat16(rule_of(tx))
 
 
 def from_optax(state: Tree, tx: Any, params: Tree) -> Tree:
@@ -75,7 +72,7 @@ def _taken_over(old: Tree, fresh: Tree) -> Tree:
         if form != fresh_form:
             raise ValueError(f"the optimizers have different wrappers: {form} and {fresh_form}")
         return jax.tree.unflatten(form, map(_taken_over, parts, fresh_parts))
-    buffers = fresh.keys() - {"count", "remainder", "frozen", "skipped"}
+    buffers = fresh.keys() - {*RESERVED, "skipped"}
     if buffers == {"optax"} and (wrapped := _nodes(old, type(fresh["optax"]))):
         return fresh | {"optax": _taken_over(wrapped[0], fresh["optax"])}
     if buffers != {"mean", "rms"}:

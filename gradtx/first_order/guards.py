@@ -4,25 +4,32 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradtx.core.algebra import Stage, in_sequence
-from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.algebra import Identity, in_sequence
+from gradtx.core.buffers import Shared
+from gradtx.core.gain import Gain
+from gradtx.core.leaves import Layout, Leaves, map_leaves
 from gradtx.core.numerics import all_finite, scaled_norm
-from gradtx.core.rule import Buffers, Rule, Step, map_leaves
+from gradtx.core.rule import Buffers, Context, Declared, Part, Rule
 from gradtx.core.settings import Limit, Scalar
-from gradtx.core.transformation import recipe, rule_of
+from gradtx.core.transformation import Stage, recipe, rule_of
+from gradtx.first_order.scaling import growth
 
 
 class Clip(Rule):
     max_norm: Scalar
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        size, scale, inverse = scaled_norm(updates)
+    rate_factor = 1.0
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        size, scale, inverse = scaled_norm(inputs)
         within = size * scale <= self.max_norm
         # Two factors, because their product, or the norm itself, may be out of range.
+        first = jnp.where(within, 1, inverse)
         second = jnp.where(within, 1, self.max_norm) / jnp.where(within, 1, size)
-        return map_leaves(
-            lambda x, a, b: x * a * b, [updates], [jnp.where(within, 1, inverse), second]
-        )
+        return map_leaves(lambda x, a, b: x * a * b, [inputs], [first, second]), {}
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        return gain.times(growth(done.inputs, done.outputs))
 
 
 @recipe
@@ -36,26 +43,23 @@ def clip_by_global_norm(max_norm: Limit) -> Rule:
     return Clip(max_norm)
 
 
-class OnlyIf(Rule):
+class OnlyIf(Identity):
     """Makes the update around it do nothing unless `condition` holds. No state."""
 
     condition: jax.Array
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        step.require(self.condition)
-        return updates
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        return inputs, {"accepted": self.condition}
 
 
-class SkipNonfinite(Rule):
-    def init(self, layout: Layout) -> Buffers:
-        yield "skipped", jnp.zeros((), jnp.int32)
+class SkipNonfinite(Identity):
+    def buffers(self, layout: Layout) -> Declared:
+        return {"skipped": Shared(lambda _: jnp.zeros((), jnp.int32), counts_skips=True)}
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        finite, key = all_finite(updates), step.claim("skipped")
-        step.state[key] = jnp.where(finite, step.state[key], optax.safe_increment(step.state[key]))
-        step.require(finite)
-        step.exempt.add(key)
-        return updates
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        finite, skipped = all_finite(inputs), buffers["skipped"]
+        skipped = jnp.where(finite, skipped, optax.safe_increment(skipped))
+        return inputs, {"skipped": skipped, "accepted": finite}
 
 
 @recipe

@@ -1,11 +1,21 @@
 """The first-order optimizers: recipes over the public stages, with Optax's arguments."""
 
+import operator
 from typing import Any
 
 import jax.numpy as jnp
 
 from gradtx.core.algebra import chain, identity, parallel, ratio, recall
-from gradtx.core.settings import Decay, Mask, NonNegative, OptionalDecay, OptionalRate, Rate
+from gradtx.core.settings import (
+    Decay,
+    Mask,
+    NonNegative,
+    OptionalDecay,
+    OptionalRate,
+    Rate,
+    complement,
+    derive,
+)
 from gradtx.core.transformation import Transformation, recipe
 from gradtx.first_order.averages import (
     blend_with_past,
@@ -251,7 +261,7 @@ def adabelief(
     """
     surprise = chain(
         parallel(jnp.subtract, identity(), recall("mean")),
-        add_epsilon(eps_root=eps_root / (1 - b2)),
+        add_epsilon(eps_root=derive(operator.truediv, eps_root, complement(b2))),
         running_rms(b2, debias=True, name="surprise"),
         add_epsilon(eps),
     )

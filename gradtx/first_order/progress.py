@@ -1,12 +1,16 @@
 """Reads how far a run has come."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from gradtx.core.foreign import Foreign
-from gradtx.core.settings import Scheduled, Tree
+from gradtx.core.adapter import Adapter
+from gradtx.core.settings import Schedule, Tree
 from gradtx.core.transformation import Transformation, rule_of
 from gradtx.first_order.scaling import LearningRate
 
@@ -38,39 +42,64 @@ def step_count(state: Tree) -> jax.Array:
 
 
 def learning_rate(tx: Transformation, state: Tree) -> jax.Array:
-    """The rate that the next update of `tx` will use.
+    """The rate that the next update of `tx` will use, with every constant factor that follows it.
 
-    If `tx` runs inside an Optax wrapper, pass `tx` itself and the wrapper's state. A rate that
-    `optax.inject_hyperparams` has put in the state is read from there.
+    If `tx` runs inside an Optax wrapper, pass `tx` itself and the wrapper's state. The rate of
+    `optax.inject_hyperparams` and the cuts of `reduce_on_plateau` are read from there. After any
+    other Optax stage the rate cannot be told, which raises an error.
 
     >>> tx = gradtx.adam(optax.linear_schedule(0.5, 0.0, 2))
     >>> print(gradtx.learning_rate(tx, tx.update(1.0, tx.init(0.0))[1]))
     0.25
     """
-    rates = rates_of(tx, state)
-    if len(rates) != 1:
+    if (rate := rate_if_known(tx, state)) is None:
         raise ValueError(
-            f"expected one scale_by_learning_rate stage, but found {len(rates)}: "
-            "pass the gradtx optimizer itself, with no Optax stage around it or after its rate"
+            "expected one scale_by_learning_rate stage, and nothing that may rescale its step: pass "
+            "the gradtx optimizer itself, with no Optax or custom stage after its rate. For the "
+            "rate before such a stage, pass the optimizer that comes first, and its own state"
         )
-    return rates[0]
+    return rate
 
 
-def rates_of(tx: Transformation, state: Tree) -> list[jax.Array]:
-    """The next rate of each learning-rate stage that `tx` shows."""
-    injects = lambda node: "learning_rate" in getattr(node, "hyperparams", ())
-    if injected := list(filter(injects, jax.tree.leaves(state, is_leaf=injects))):
-        return [node.hyperparams["learning_rate"] for node in injected]
+def rate_if_known(tx: Any, state: Tree) -> jax.Array | None:
     rules = list(rule_of(tx).walk())
-    kinds = [type(rule) for rule in rules if isinstance(rule, LearningRate | Foreign)]
-    if kinds[-1:] == [Foreign]:  # It may rescale the step.
-        return []
+    from_rate = list(itertools.dropwhile(lambda rule: not isinstance(rule, LearningRate), rules))
+    factors = [rule.rate_factor for rule in from_rate]
+    rate_count = sum(isinstance(rule, LearningRate) for rule in rules)
+    if injected := list(filter(_injects, jax.tree.leaves(state, _injects))):
+        factors, rate_count = (
+            [injected[0].hyperparams["learning_rate"], *factors[1:]],
+            len(injected),
+        )
+    for later in _later_states(state):
+        on_plateau = isinstance(later, optax.contrib.ReduceLROnPlateauState)
+        factors.append(later.scale if on_plateau else None)
+    if rate_count != 1 or any(factor is None for factor in factors):
+        return None
 
-    def current(rate: Any) -> jax.Array:
-        if not isinstance(rate, Scheduled):
-            return jnp.asarray(rate)
+    def current(factor: Any) -> Any:
+        if not isinstance(factor, Schedule):
+            return factor
         # An Optax stage may hide a slower count than the chain's own.
-        wraps = any(isinstance(rule, Foreign) for rule in rules)
-        return jnp.asarray(rate.schedule(_counts(state)[0] if wraps else step_count(state)))
+        wraps = any(isinstance(rule, Adapter) for rule in rules)
+        return factor(_counts(state)[0] if wraps else step_count(state))
 
-    return [current(rule.rate) for rule in rules if isinstance(rule, LearningRate)]
+    return jnp.asarray(math.prod(map(current, factors)))
+
+
+def _injects(node: Tree) -> bool:
+    return "learning_rate" in getattr(node, "hyperparams", ())
+
+
+def _later_states(state: Tree) -> Iterator[Tree]:
+    """The states of the stages that follow the optimizer in any `optax.chain` around it."""
+    is_optimizer = lambda node: is_state(node) or _injects(node)
+    holds_it = lambda tree: any(map(is_optimizer, jax.tree.leaves(tree, is_optimizer)))
+    while holds_it(state) and not is_state(state):
+        children = jax.tree.leaves(state, lambda node, parent=state: node is not parent)  # type: ignore[misc]
+        at = next((at for at, child in enumerate(children) if holds_it(child)), None)
+        if at is None:
+            return
+        if type(state) is tuple:
+            yield from children[at + 1 :]
+        state = children[at]

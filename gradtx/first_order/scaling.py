@@ -1,12 +1,15 @@
 """Stages that rescale or shift their input."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.algebra import Stage, accumulate, chain, identity, leafwise, parallel, ratio
-from gradtx.core.leaves import Leaves
-from gradtx.core.numerics import add_under_root, norm, root_of_squares
-from gradtx.core.rule import Rule, Step, check_broadcast, map_leaves
+from gradtx.core.algebra import Identity, Product, accumulate, chain, leafwise
+from gradtx.core.gain import Gain
+from gradtx.core.leaves import Leaves, map_leaves
+from gradtx.core.numerics import add_under_root, nonzero, norm, root_of_squares
+from gradtx.core.rule import Buffers, Context, Kind, Part, Rule
 from gradtx.core.settings import (
     Decay,
     Mask,
@@ -15,33 +18,63 @@ from gradtx.core.settings import (
     Rate,
     Real,
     Scalar,
+    Setting,
+    complement,
     is_zero,
-    scheduled,
 )
-from gradtx.core.transformation import Transformation, recipe
+from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.first_order.averages import running_rms
+
+CANCELS_RATE = "it would cancel the learning rate, so put it before the rate"
+
+
+class Scale(Rule):
+    factor: Setting
+
+    @property
+    def rate_factor(self) -> Setting:  # type: ignore[override]
+        return self.factor
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        return map_leaves(jnp.multiply, [inputs], [self.factor]), {}
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        return gain.times(abs(1.0 * self.factor), has_rate=True)
+
+    def output_kind(self, given: Kind) -> Kind:
+        # A step that is turned round points uphill, as a gradient does.
+        turns = isinstance(self.factor, float) and self.factor < 0
+        return "direction" if turns else super().output_kind(given)
 
 
 @recipe
-def scale(factor: Real) -> Transformation:
-    """Multiply by a constant. No state.
+def scale(factor: Real) -> Rule:
+    """Multiply by a constant, or by a schedule. No state.
 
     >>> uphill = gradtx.chain(gradtx.adam(1e-3), gradtx.scale(-1))
     """
-    return leafwise(jnp.multiply, factor)
+    return Scale(factor)
 
 
-def sign(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(x), jnp.sign(x), x)
+class Sign(Rule):
+    takes: ClassVar[Kind] = "direction"
+    misplaced = CANCELS_RATE
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        return [jnp.where(jnp.isfinite(x), jnp.sign(x), x) for x in inputs], {}
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        size = lambda x: jnp.maximum(abs(x), jnp.finfo(x.dtype).tiny ** 0.5)
+        return gain.adapted(lambda factor, x: factor / size(x), done.inputs)
 
 
 @recipe
-def scale_by_sign() -> Transformation:
+def scale_by_sign() -> Rule:
     """Keep only the sign. An infinite entry stays infinite, so that it is seen. No state.
 
     >>> signum = gradtx.chain(gradtx.scale_by_ema(0.9), gradtx.scale_by_sign())
     """
-    return leafwise(sign)
+    return Sign()
 
 
 def _add_epsilon(x: jax.Array, eps: Scalar, eps_root: Scalar | None = None) -> jax.Array:
@@ -51,12 +84,17 @@ def _add_epsilon(x: jax.Array, eps: Scalar, eps_root: Scalar | None = None) -> j
 
 
 @recipe
-def add_epsilon(eps: NonNegative = 0.0, *, eps_root: NonNegative = 0.0) -> Transformation:
+def add_epsilon(eps: NonNegative = 0.0, *, eps_root: NonNegative = 0.0) -> Stage:
     """`sqrt(|x|**2 + eps_root) + eps`, which keeps a denominator from zero. No state.
 
     >>> denominator = gradtx.chain(gradtx.running_norm(), gradtx.add_epsilon(1e-8))
     """
     return leafwise(_add_epsilon, eps, *([] if is_zero(eps_root) else [eps_root]))
+
+
+class AdaptiveScaling(Product):
+    takes: ClassVar[Kind] = "direction"
+    misplaced = CANCELS_RATE
 
 
 @recipe
@@ -67,7 +105,7 @@ def scale_by_rms(
     eps_root: NonNegative = 0.0,
     debias: bool = False,
     numerator: Stage | None = None,
-) -> Transformation:
+) -> Rule:
     """`numerator / (sqrt(mean_square + eps_root) + eps)`. One real buffer.
 
     `mean_square` is the moving average of the squared input, bias-corrected if `debias`. The
@@ -76,7 +114,8 @@ def scale_by_rms(
     >>> adam_direction = gradtx.scale_by_rms(0.999, debias=True, numerator=gradtx.debiased_ema(0.9))
     """
     rms = chain(running_rms(decay, debias=debias), add_epsilon(eps, eps_root=eps_root))
-    return ratio(identity() if numerator is None else numerator, rms)
+    above = Identity() if numerator is None else rule_of(numerator)
+    return AdaptiveScaling(jnp.divide, (above, rule_of(rms)), ())
 
 
 def _track_output(rms: jax.Array, x: jax.Array, weight: Scalar, eps_root: Scalar) -> jax.Array:
@@ -85,26 +124,35 @@ def _track_output(rms: jax.Array, x: jax.Array, weight: Scalar, eps_root: Scalar
 
 
 @recipe
-def scale_by_past_rms(decay: Decay = 0.9, eps_root: NonNegative = 1e-6) -> Transformation:
+def scale_by_past_rms(decay: Decay = 0.9, eps_root: NonNegative = 1e-6) -> Rule:
     """Multiply by the root mean square of this stage's own past outputs. One real buffer.
 
     >>> adadelta_direction = gradtx.chain(gradtx.scale_by_rms(), gradtx.scale_by_past_rms())
     """
-    settings = 1 - decay, eps_root
+    settings = complement(decay), eps_root
     past = accumulate(_track_output, *settings, name="step_rms", magnitude=True, delayed=True)
-    return parallel(jnp.multiply, identity(), chain(past, add_epsilon(eps_root=eps_root)))
+    rms = rule_of(chain(past, add_epsilon(eps_root=eps_root)))
+    return Product(jnp.multiply, (Identity(), rms), ())
 
 
 class LearningRate(Rule):
-    rate: Scalar
+    rate: Setting
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        check_broadcast("learning_rate", self.rate, step.layout)
-        return map_leaves(jnp.multiply, [updates], [-1.0 * self.rate])
+    gives: ClassVar[Kind] = "step"
+    takes: ClassVar[Kind] = "direction"
+    misplaced = "a second rate would turn it uphill. Shorten a step with gradtx.scale(factor)"
 
     @property
-    def makes_step(self) -> bool:
-        return True
+    def rate_factor(self) -> Setting:  # type: ignore[override]
+        return self.rate
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        context.layout.check_broadcast("learning_rate", self.rate)
+        return map_leaves(jnp.multiply, [inputs], [-1.0 * self.rate]), {}
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        adaptive = gain.adaptive or jnp.ndim(self.rate) > 0
+        return gain.times(1.0 * self.rate, has_rate=True, varies=True, adaptive=adaptive)
 
 
 @recipe
@@ -118,18 +166,28 @@ def scale_by_learning_rate(learning_rate: OptionalRate) -> Rule:
     >>> tx.update(jnp.array(2.0), tx.init(0.0))[0]
     Array(-1., dtype=float32)
     """
-    return LearningRate(1.0 if learning_rate is None else scheduled(learning_rate))
+    return LearningRate(1.0 if learning_rate is None else learning_rate)
 
 
-class WeightDecay(Rule):
-    strength: Scalar
+class WeightDecay(Identity):
+    strength: Setting
     mask: Mask
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        check_broadcast("weight_decay", self.strength, step.layout)
-        params = step.params("weight decay")
-        masks = step.layout.broadcast(True if self.mask is None else self.mask, "mask")
-        return map_leaves(_add_decay, (updates, params, masks), [self.strength])
+    gives: ClassVar[Kind] = "direction"
+    takes: ClassVar[Kind] = "direction"
+    misplaced = (
+        "the weights would grow. Put it before the learning rate, as in "
+        "chain(add_decayed_weights(decay), sgd(rate)), or use shrink_weights(decay) after it"
+    )
+    adds_penalty = True
+    sign = 1.0
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        context.layout.check_broadcast("weight_decay", self.strength)
+        masks = context.layout.broadcast(True if self.mask is None else self.mask, "mask")
+        return map_leaves(
+            _add_decay, (inputs, context.params, masks), [self.sign * self.strength]
+        ), {}
 
 
 def _add_decay(x: jax.Array, param: jax.Array, mask: Scalar, strength: Scalar) -> jax.Array:
@@ -139,7 +197,7 @@ def _add_decay(x: jax.Array, param: jax.Array, mask: Scalar, strength: Scalar) -
 
 
 @recipe
-def add_decayed_weights(weight_decay: Rate = 0.0, mask: Mask = None) -> Rule | Transformation:
+def add_decayed_weights(weight_decay: Rate = 0.0, mask: Mask = None) -> Rule:
     """Add `weight_decay * params`. No state.
 
     Between an adaptive stage and the learning rate this is decoupled weight decay. `mask` is a
@@ -148,14 +206,38 @@ def add_decayed_weights(weight_decay: Rate = 0.0, mask: Mask = None) -> Rule | T
     >>> matrices = lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
     >>> decay = gradtx.add_decayed_weights(0.1, mask=matrices)
     """
-    return identity() if is_zero(weight_decay) else WeightDecay(scheduled(weight_decay), mask)
+    return Identity() if is_zero(weight_decay) else WeightDecay(weight_decay, mask)
+
+
+class Shrinkage(WeightDecay):
+    takes: ClassVar[Kind] = "step"
+    sign = -1.0
+
+
+@recipe
+def shrink_weights(rate: Rate, mask: Mask = None) -> Rule:
+    """Add `-rate * params` to a step: weight decay that the learning rate does not scale. No state.
+
+    It goes after the learning rate. `mask` is as in `add_decayed_weights`.
+
+    >>> tx = gradtx.chain(gradtx.adam(1e-3), gradtx.shrink_weights(1e-5))
+    """
+    return Identity() if is_zero(rate) else Shrinkage(rate, mask)
 
 
 class TrustRatio(Rule):
     settings: tuple
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        return map_leaves(_trust, (updates, step.params("the trust ratio")), self.settings)
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        return map_leaves(_trust, (inputs, context.params), self.settings), {}
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        grown = lambda factor, x, y: factor * growth([x], [y])
+        return gain.adapted(grown, done.inputs, done.outputs)
+
+
+def growth(before: Leaves, after: Leaves) -> jax.Array:
+    return nonzero(norm(after)) / nonzero(norm(before))
 
 
 @jax.jit

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Leaves, fresh_stack
+from gradtx.core.leaves import Leaves, zero_stack
 from gradtx.core.numerics import norm
 from gradtx.core.settings import Scalar
 from gradtx.linalg import vectors as v
@@ -96,7 +96,7 @@ def top_eigenpair(
         return k._replace(basis=basis, projected=projected, filled=jnp.int32(kept))
 
     square = jnp.zeros((width, width), dtype)
-    basis, none = [fresh_stack(leaf, width + 1) for leaf in start], jnp.int32(0)
+    basis, none = [zero_stack(leaf, width + 1) for leaf in start], jnp.int32(0)
     basis = _with_row(basis, 0, unit(start))
     first = _Krylov(basis, square, none, square[0], square, square[0, 0], none > 0, none)
     end = jax.lax.while_loop(unfinished, cycle, first)

@@ -1,36 +1,32 @@
 """Vectors as lists of real arrays. Nothing here joins the arrays, except `ravel` and its users."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradtx.core.leaves import Layout, Leaves, cast, wide, widen
-from gradtx.core.numerics import all_zero, combine, positions, scramble
+from gradtx.core.numerics import all_zero, combine, hash_bits, positions
+from gradtx.core.numerics import nonzero as nonzero
 from gradtx.core.placement import is_split, split_like, whole
 from gradtx.core.settings import Scalar, Tree
 
-Vector: TypeAlias = Leaves
-Product: TypeAlias = Callable[[Vector], Vector]
+type Vector = Leaves
+type Product = Callable[[Vector], Vector]
 
 # GPUs and TPUs multiply float32 matrices at lower precision unless asked.
 matmul = functools.partial(jnp.matmul, precision="highest")
 tensordot = functools.partial(jnp.tensordot, precision="highest")
 
 
-def precisely(fn: Callable) -> Callable:
-    """Run `fn`, and so the user's loss, with full-precision products, unless the user chose."""
-
-    @functools.wraps(fn)
-    def wrapped(*args: Any) -> Any:
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-            return fn(*args)
-
-    return wrapped
+def full_precision() -> contextlib.AbstractContextManager:
+    """A context in which the user's loss has full-precision products, unless the user chose."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def split_complex(leaves: Leaves) -> Vector:
@@ -160,11 +156,6 @@ def when(condition: jax.Array, compute: Callable[[], Any], otherwise: Any) -> An
     return jax.lax.while_loop(lambda carry: carry[0], body, (condition, otherwise))[1]
 
 
-def nonzero(x: jax.Array, otherwise: Scalar = 1) -> jax.Array:
-    """`x`, made safe to divide by."""
-    return jnp.where(x == 0, otherwise, x)
-
-
 def project(stacks: Leaves, x: Vector) -> jax.Array:
     """The inner products of `x` with several vectors, whose leaves are stacked along axis 0."""
 
@@ -181,11 +172,11 @@ def expand(weights: jax.Array, stacks: Leaves) -> Vector:
     return [tensordot(cast(weights, wide(stack.dtype)), stack, 1) for stack in stacks]
 
 
-def scattered(x: Vector, seed: Scalar = 0) -> Vector:
+def pseudorandom(x: Vector, seed: Scalar = 0) -> Vector:
     """A fixed vector with entries spread over [-1, 1] and no pattern that a problem would share."""
     vector = []
     for number, leaf in enumerate(x):
-        bits = scramble(positions(leaf.shape), scramble(np.uint32(number), seed))
+        bits = hash_bits(positions(leaf.shape), hash_bits(np.uint32(number), seed))
         vector.append(jnp.zeros_like(leaf) + (bits.astype(leaf.dtype) / 2.0**31 - 1))
     return vector
 

@@ -1,19 +1,27 @@
 """Runs any transformation in the eigenbasis of each matrix's Kronecker factors."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.algebra import Stage
-from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.buffers import Buffer
+from gradtx.core.leaves import Leaves
 from gradtx.core.numerics import sqrt, squared
-from gradtx.core.placement import automatically, spread
-from gradtx.core.rule import Buffers, Rule, Step
-from gradtx.core.settings import Count, Decay, Fraction, Interval, Scalar, is_zero
-from gradtx.core.transformation import recipe, rule_of
+from gradtx.core.placement import spread, with_auto_axes
+from gradtx.core.rule import Buffers, Context, Rule
+from gradtx.core.settings import (
+    Count,
+    Decay,
+    Fraction,
+    Interval,
+    Scalar,
+    Setting,
+    complement,
+    is_zero,
+)
+from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.linalg.vectors import matmul, nonzero
 from gradtx.matrix.factors import (
     Factored,
@@ -22,12 +30,10 @@ from gradtx.matrix.factors import (
     diagonal,
     if_due,
     if_finite,
-    in_turn,
+    map_by_size,
     observe,
     peaks,
-    read_factors,
     transform,
-    write_factors,
 )
 from gradtx.matrix.views import Choices, Group
 
@@ -72,43 +78,43 @@ def _carry_over(buffer: jax.Array, turn: Sides, magnitude: bool) -> jax.Array:
     return unit * sqrt(transform(squared(buffer / unit), jax.tree.map(squared, turn)))
 
 
+def _turns(buffer: object) -> bool:
+    return isinstance(buffer, Buffer) and buffer.kind != "exact" and buffer.axes is None
+
+
 class Eigenbasis(Factored):
     inner: Rule
-    weight: Scalar
+    weight: Setting
     damping: Scalar | None
-    flat_boost: Scalar
+    flat_boost: Setting
 
-    def parts(self) -> Iterable[Rule]:
-        return [self.inner]
+    name, derived = "eigenbases", "bases"
 
-    def init(self, layout: Layout) -> Buffers:
-        yield "eigenbases", self.fresh_factors(layout, "bases")
-        yield from super().init(layout)
-
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        key, groups, due = self.claim_factors(step, "eigenbases")
-        updates, factors = automatically(
-            partial(self._rotate, groups), list(updates), read_factors(step, key)
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        (factors, groups), (due, wait) = (
+            self.factors(buffers, context),
+            self.clock(buffers, context),
         )
-        before = len(step.mirrors)
-        updates = self.inner.update(updates, step)
-        magnitudes = dict(step.mirrors[before:])
+        rotated, factors = with_auto_axes(partial(self._rotate, groups), list(inputs), factors)
+        inner = buffers["inner"].run(rotated, context)
+        turning = [slot for slot in inner.slots() if _turns(slot.buffer)]
+        magnitudes = {slot.key: slot.buffer.kind == "magnitude" for slot in turning}
 
-        def finish(updates: Leaves, factors: dict, buffers: dict, due: jax.Array) -> tuple:
+        def finish(outputs: Leaves, factors: dict, stored: dict, due: jax.Array) -> tuple:
             for name, group in groups.items():
                 back = jax.tree.map(adjoint, factors[name]["bases"])
-                blocks = self._boosted(group.gather(updates), factors[name]["moments"])
-                group.scatter(transform(blocks, back), updates)
+                blocks = self._boosted(group.gather(outputs), factors[name]["moments"])
+                group.scatter(transform(blocks, back), outputs)
             refresh = lambda state: _refresh(groups, magnitudes, *state)
-            factors, buffers = if_due(refresh, due, (factors, buffers))
-            return updates, factors, buffers, due
+            factors, stored = if_due(refresh, due, (factors, stored))
+            return outputs, factors, stored, due
 
-        buffers = {k: step.read(k) for k in magnitudes}
-        updates, factors, buffers, _ = automatically(finish, list(updates), factors, buffers, due)
-        write_factors(step, key, factors)
-        for k, leaves in buffers.items():
-            step.write(k, leaves)
-        return updates
+        stored = {slot.key: slot.read(context.layout) for slot in turning}
+        outputs, factors, stored, _ = with_auto_axes(
+            finish, list(inner.outputs), factors, stored, due
+        )
+        inner = inner.rewritten(stored, context)
+        return outputs, {self.name: factors, "refresh_in": wait, "inner": inner}
 
     def _boosted(self, blocks: jax.Array, moments: Sides) -> jax.Array:
         """Longer steps where the factors are below their mean, and shorter where above."""
@@ -136,7 +142,7 @@ def _refresh(groups: dict[str, Group], magnitudes: dict, factors: dict, buffers:
     """Improve the bases, and move all that is stored in them along."""
     factors, buffers = dict(factors), {k: list(leaves) for k, leaves in buffers.items()}
     parts = ({k: x[part] for k, x in factors.items()} for part in ("moments", "bases"))
-    for name, sides in in_turn(_turned, *parts).items():
+    for name, sides in map_by_size(_turned, *parts).items():
         bases, moments, turn = ({k: x[i] for k, x in sides.items()} for i in range(3))
         factors[name] = factors[name] | {"bases": bases, "moments": moments}
         for k, leaves in buffers.items():
@@ -158,8 +164,8 @@ def in_eigenbasis(
 ) -> Rule:
     """Rotate each matrix into the eigenbasis of its factors, apply `inner`, and rotate back.
 
-    Other leaves reach `inner` as they are. When the basis changes, buffers that `inner` keeps with
-    `accumulate` move with it. State: two m × m and two n × n matrices for each m × n block.
+    Other leaves reach `inner` as they are. When the basis changes, the means and magnitudes that
+    `inner` keeps move with it. State: two m × m and two n × n matrices for each m × n block.
 
     Args:
         inner: an elementwise transformation of the gradient. Weight decay belongs outside.
@@ -176,4 +182,4 @@ def in_eigenbasis(
     """
     if damping is None and not is_zero(flat_boost):
         raise ValueError("flat_boost needs a damping in (0, inf), not None")
-    return Eigenbasis(every, matrices, None, rule_of(inner), 1 - decay, damping, flat_boost)
+    return Eigenbasis(every, matrices, rule_of(inner), complement(decay), damping, flat_boost)

@@ -1,14 +1,17 @@
 """Muon's orthogonalization."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 
 from gradtx.core.leaves import Leaves
 from gradtx.core.numerics import sqrt, squared
-from gradtx.core.placement import automatically, device_count, spread
-from gradtx.core.rule import Rule, Step
+from gradtx.core.placement import device_count, spread, with_auto_axes
+from gradtx.core.rule import Buffers, Context, Kind, Rule
 from gradtx.core.settings import Count, NonNegative, Scalar
 from gradtx.core.transformation import recipe
+from gradtx.first_order.scaling import CANCELS_RATE
 from gradtx.linalg.vectors import nonzero
 from gradtx.matrix.factors import adjoint, peaks
 from gradtx.matrix.views import Choices, groups_of
@@ -18,6 +21,7 @@ _A, _B, _C = 3.4445, -4.7750, 2.0315
 _BATCH = 2**19  # Entries. More would leave the cache between two products.
 
 
+@jax.jit(static_argnums=1)
 def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
     count, spare = len(x), -len(x) % device_count(x)
     # Zeros for a few idle devices cost less than splitting every matrix over all of them.
@@ -38,15 +42,18 @@ class Orthogonalize(Rule):
     rms: Scalar
     choices: Choices
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
+    takes: ClassVar[Kind] = "direction"
+    misplaced = CANCELS_RATE
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
         def orthogonal(leaves: Leaves) -> tuple[Leaves]:
-            for alike in groups_of(step.layout, self.choices, whole=True).values():
+            for alike in groups_of(context.layout, self.choices, whole=True).values():
                 size = self.rms * max(alike.shape[1:]) ** 0.5
                 for group in alike.in_batches(_BATCH, device_count(leaves[alike.members[0][0]])):
                     group.scatter(size * _newton_schulz(group.gather(leaves), self.steps), leaves)
             return (leaves,)
 
-        return automatically(orthogonal, list(updates))[0]
+        return with_auto_axes(orthogonal, list(inputs))[0], {}
 
 
 @recipe

@@ -1,27 +1,23 @@
 """Shampoo's preconditioner: inverse roots of the Kronecker factors."""
 
-from collections.abc import Iterable
-
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.algebra import Stage, identity
-from gradtx.core.leaves import Layout, Leaves
-from gradtx.core.placement import automatically
-from gradtx.core.rule import Buffers, Rule, Step
-from gradtx.core.settings import Count, Decay, NonNegative, Scalar
-from gradtx.core.transformation import recipe, rule_of
+from gradtx.core.algebra import identity
+from gradtx.core.leaves import Leaves, is_narrow
+from gradtx.core.placement import with_auto_axes
+from gradtx.core.rule import Buffers, Context, Rule
+from gradtx.core.settings import Count, Decay, NonNegative, Scalar, Setting, complement
+from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.linalg.vectors import matmul, nonzero
 from gradtx.matrix.factors import (
     Factored,
     adjoint,
     if_due,
     if_finite,
-    in_turn,
+    map_by_size,
     observe,
-    read_factors,
     transform,
-    write_factors,
 )
 from gradtx.matrix.views import Choices
 
@@ -56,15 +52,10 @@ def _power_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
 
 class InverseRoots(Factored):
     numerator: Rule
-    weight: Scalar
+    weight: Setting
     eps: Scalar
 
-    def parts(self) -> Iterable[Rule]:
-        return [self.numerator]
-
-    def init(self, layout: Layout) -> Buffers:
-        yield "inverse_roots", self.fresh_factors(layout, "roots")
-        yield from super().init(layout)
+    name, derived = "inverse_roots", "roots"
 
     @staticmethod
     def _refresh(state: tuple[dict, Scalar]) -> tuple[dict, Scalar]:
@@ -80,21 +71,25 @@ class InverseRoots(Factored):
             k: {side: jnp.full_like(unit, -0.5 / len(sides)) for side, unit in sides.items()}
             for k, sides in units.items()
         }
-        found = in_turn(root, moments, old, units, powers)
+        found = map_by_size(root, moments, old, units, powers)
         return {
             name: x | {"roots": {side: new for side, (new,) in found[name].items()}}
             for name, x in factors.items()
         }, eps
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        key, groups, due = self.claim_factors(step, "inverse_roots")
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        (factors, groups), (due, wait) = (
+            self.factors(buffers, context),
+            self.clock(buffers, context),
+        )
+        is_rounded = any(map(is_narrow, jax.tree.leaves(buffers[self.name])))
 
         def precondition(numerators: Leaves, gradients: Leaves, old: dict, due: jax.Array) -> tuple:
             factors = {
                 k: observe(old[k], g.gather(gradients), self.weight) for k, g in groups.items()
             }
             # Eigenvalues below the rounding of the stored averages are noise.
-            eps = jnp.maximum(self.eps, 0.0 if self.dtype is None else 2.0**-8)
+            eps = jnp.maximum(self.eps, 2.0**-8 if is_rounded else 0.0)
             factors = if_due(self._refresh, due, (factors, eps))[0]
             for name, group in groups.items():
                 group.scatter(
@@ -102,10 +97,11 @@ class InverseRoots(Factored):
                 )
             return numerators, gradients, factors, due
 
-        inputs = list(self.numerator.update(updates, step)), updates
-        updates, _, factors, _ = automatically(precondition, *inputs, read_factors(step, key), due)
-        write_factors(step, key, factors)
-        return updates
+        numerator = buffers["numerator"].run(inputs, context)
+        outputs, _, factors, _ = with_auto_axes(
+            precondition, list(numerator.outputs), inputs, factors, due
+        )
+        return outputs, {self.name: factors, "refresh_in": wait, "numerator": numerator}
 
 
 @recipe
@@ -125,4 +121,4 @@ def scale_by_inverse_roots(
     >>> tx = gradtx.graft(gradtx.scale_by_rms(), gradtx.scale_by_inverse_roots())
     """
     numerator_rule = rule_of(identity() if numerator is None else numerator)
-    return InverseRoots(every, matrices, None, numerator_rule, 1 - decay, eps)
+    return InverseRoots(every, matrices, numerator_rule, complement(decay), eps)

@@ -3,19 +3,18 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.algebra import Stage
 from gradtx.core.leaves import Layout, Leaves, wide
 from gradtx.core.placement import device_count, spread
-from gradtx.core.rule import Buffers, Rule, Step
-from gradtx.core.settings import Tree
-from gradtx.core.transformation import recipe, rule_of
+from gradtx.core.rule import Buffers, Context, Rule
+from gradtx.core.settings import Selector, Tree
+from gradtx.core.transformation import Stage, recipe, rule_of
 
 MAX_SIZE = 512
 
@@ -38,7 +37,7 @@ class Matrix:
     max_size: int = MAX_SIZE
 
 
-Choices: TypeAlias = Tree | Callable[[Tree], Tree]
+type Choices = Annotated[Tree | Callable[[Tree], Tree], Selector]
 
 
 def _guess(shape: tuple[int, ...]) -> Matrix:
@@ -150,11 +149,10 @@ class View(NamedTuple):
         return text
 
 
-def views_of(layout: Layout, choices: Choices) -> list[View | None]:
-    """For each trainable leaf its view, or `None` if it is treated entry by entry."""
-    views: list[View | None] = []
-    for index, choice in zip(layout.active, layout.broadcast(choices, "matrices"), strict=True):
-        shape = np.shape(layout.leaves[index])
+def _matrices(layout: Layout, choices: Choices) -> list[Matrix | None]:
+    matrices: list[Matrix | None] = []
+    rows = zip(layout.active, layout.shapes, layout.broadcast(choices, "matrices"), strict=True)
+    for index, shape, choice in rows:
         if choice is None or isinstance(choice, bool | np.bool_):
             choice = _guess(shape) if len(shape) > 1 and (choice is None or choice) else None
         elif not isinstance(choice, Matrix):
@@ -164,8 +162,14 @@ def views_of(layout: Layout, choices: Choices) -> list[View | None]:
             or choice.max_size < 1
         ):
             raise ValueError(f"{layout.name(index)} has shape {shape}, which {choice} does not fit")
-        views.append(choice and _view(shape, choice))
-    return views
+        matrices.append(choice if choice and _view(shape, choice) else None)
+    return matrices
+
+
+def views_of(layout: Layout, choices: Choices) -> list[View | None]:
+    """For each trainable leaf its view, or `None` if it is treated entry by entry."""
+    pairs = zip(layout.shapes, _matrices(layout, choices), strict=True)
+    return [matrix and _view(shape, matrix) for shape, matrix in pairs]
 
 
 def _view(shape: tuple[int, ...], choice: Matrix) -> View | None:
@@ -173,6 +177,34 @@ def _view(shape: tuple[int, ...], choice: Matrix) -> View | None:
     m, n = math.prod(shape[choice.stacked : middle]), math.prod(shape[middle:])
     rows, columns = Side.of(m, n, choice.max_size), Side.of(n, m, choice.max_size)
     return View(math.prod(shape[: choice.stacked]), rows, columns) if min(m, n) > 1 else None
+
+
+class Axes(NamedTuple):
+    """The axes of a leaf that run over the `inputs` and over the `outputs` of its matrix."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+def matrix_axes(layout: Layout, matrices: Choices = True) -> list[Axes]:
+    """For each leaf, the axes that make up the `inputs` and the `outputs` of its matrix.
+
+    Other axes count separate matrices. A leaf that is no matrix has neither. `matrices` is as in
+    `on_matrices`.
+
+    >>> gradtx.extend.matrix_axes(gradtx.extend.Layout({"kernel": jnp.zeros((3, 3, 16, 32))}))
+    [Axes(inputs=(0, 1, 2), outputs=(3,))]
+    """
+
+    def axes(path: str, shape: tuple, matrix: Matrix | None) -> Axes:
+        if matrix is None:
+            return Axes((), ())
+        middle = matrix.stacked + matrix.rows
+        rows, columns = tuple(range(matrix.stacked, middle)), tuple(range(middle, len(shape)))
+        # Equinox and PyTorch store a `weight` with its outputs first.
+        return Axes(columns, rows) if path.endswith("/weight") else Axes(rows, columns)
+
+    return list(map(axes, layout.paths, layout.shapes, _matrices(layout, matrices)))
 
 
 class Group(NamedTuple):
@@ -230,33 +262,21 @@ def groups_of(layout: Layout, choices: Choices, whole: bool = False) -> dict[str
 
 
 class OnMatrices(Rule):
-    matrix_rule: Rule
-    other_rule: Rule
+    matrices: Rule
+    others: Rule
     choices: Choices
 
-    def parts(self) -> Iterable[Rule]:
-        return self.matrix_rule, self.other_rule
+    def scope(self, field: str, layout: Layout) -> Layout:
+        views = enumerate(views_of(layout, self.choices))
+        return layout.subset([at for at, view in views if bool(view) == (field == "matrices")])
 
-    def _shares(self, layout: Layout) -> Iterable[tuple[Rule, list[int], Layout]]:
-        views = views_of(layout, self.choices)
-        for rule, wanted in (self.matrix_rule, True), (self.other_rule, False):
-            positions = [at for at, view in enumerate(views) if bool(view) == wanted]
-            yield rule, positions, layout.subset(positions)
-
-    def init(self, layout: Layout) -> Buffers:
-        for rule, _, share in self._shares(layout):
-            yield from rule.init(share)
-
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        whole, updates = step.layout, list(updates)
-        for rule, positions, share in self._shares(whole):
-            step.layout = share
-            for at, x in zip(
-                positions, rule.update([updates[i] for i in positions], step), strict=True
-            ):
-                updates[at] = x
-        step.layout = whole
-        return updates
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        leaves, done = dict(zip(context.layout.active, inputs, strict=True)), {}
+        for field, part in buffers.items():
+            done[field] = part.run([leaves[index] for index in part.layout.active], context)
+            leaves.update(zip(part.layout.active, done[field].outputs, strict=True))
+            context = context.beside(done[field])
+        return list(leaves.values()), done
 
 
 @recipe

@@ -1,20 +1,20 @@
 """Accelerated proximal gradient."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.algebra import Stage, chain
+from gradtx.core.algebra import chain
+from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout, Leaves
-from gradtx.core.rule import Buffers, Rule, Step
-from gradtx.core.transformation import recipe, rule_of
+from gradtx.core.rule import Buffers, Context, Declared, Kind, Rule
+from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import Space
 from gradtx.proximal.penalty import Penalty, natural_size, uniform
 from gradtx.proximal.stages import Proximal, check_seen
-from gradtx.second_order.objective import Objective, Point, Search, fresh_vector
+from gradtx.second_order.objective import Objective, Point, zero_vector
+from gradtx.second_order.search import IGNORES_INPUT, Search
 
 
 class _Trial(NamedTuple):
@@ -29,21 +29,28 @@ class _Trial(NamedTuple):
 class Accelerated(Search):
     penalties: tuple[Proximal, ...]
 
-    def parts(self) -> Iterable[Rule]:
-        return self.penalties
+    takes: ClassVar[Kind] = "gradient"
+    misplaced = IGNORES_INPUT
 
-    def init(self, layout: Layout) -> Buffers:
-        yield from super().init(layout)
-        zero = lambda: jnp.zeros((), v.dtype_of(Space(layout).point))
-        vectors = {name: fresh_vector(layout) for name in ("move", "gradient_change")}
-        yield "acceleration", vectors | {"step_size": zero(), "streak": zero()}
+    def buffers(self, layout: Layout) -> Declared:
+        def start(_: Any) -> dict:
+            vectors = {name: zero_vector(layout) for name in ("move", "gradient_change")}
+            return vectors | {name: jnp.zeros((), layout.dtype) for name in ("step_size", "streak")}
+
+        return super().buffers(layout) | {"acceleration": Shared(start)}
 
     def search(
-        self, updates: Leaves, step: Step, objective: Objective, start: Point, hopeless: jax.Array
-    ) -> tuple[Point, jax.Array]:
-        check_seen(step)
-        key, penalty = step.claim("acceleration"), Penalty(self.penalties, objective.space)
-        old, total = step.state[key], start.value + penalty.value(start.x)
+        self,
+        inputs: Leaves,
+        buffers: Buffers,
+        context: Context,
+        objective: Objective,
+        start: Point,
+        skip: jax.Array,
+    ) -> tuple[Point, jax.Array, Buffers]:
+        check_seen(context)
+        penalty = Penalty(self.penalties, objective.space)
+        old, total = buffers["acceleration"], start.value + penalty.value(start.x)
         noise = 4 * (objective.resolution(start.value) + objective.resolution(total))
 
         def attempt(trial: _Trial) -> _Trial:
@@ -81,17 +88,17 @@ class Accelerated(Search):
             old["step_size"] > 0, 1.05 * old["step_size"], natural_size(start.x, start.gradient)
         )
         momentum = old["streak"] / (old["streak"] + 3)
-        first = _Trial(start, size, momentum, jnp.array(False), jnp.int32(0), hopeless)
+        first = _Trial(start, size, momentum, jnp.array(False), jnp.int32(0), skip)
         last = jax.lax.while_loop(lambda trial: ~trial.done, attempt, first)
         restarted = last.overshot | (last.momentum < momentum)
         stood_still = v.equal(last.end.x, start.x)
-        step.state[key] = {
+        new = {
             "move": v.difference(last.end.x, start.x),
             "gradient_change": v.difference(last.end.gradient, start.gradient),
             "step_size": jnp.where(stood_still, old["step_size"], last.size),
-            "streak": jnp.where(restarted | stood_still, 0, old["streak"] + (step.count > 0)),
+            "streak": jnp.where(restarted | stood_still, 0, old["streak"] + (context.count > 0)),
         }
-        return last.end, last.evaluations
+        return last.end, last.evaluations, {"acceleration": new}
 
 
 @recipe

@@ -1,6 +1,5 @@
 """The group lasso, in any diagonal metric."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -8,21 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.gain import Gain
+from gradtx.core.leaves import Layout, Leaves, map_leaves
 from gradtx.core.numerics import combine, sqrt, squared
-from gradtx.core.rule import Rule, map_leaves
-from gradtx.core.settings import Interval, Mask, Scalar, scheduled
+from gradtx.core.rule import Rule
+from gradtx.core.settings import Interval, Mask, Scalar, Scheduled, Setting
 from gradtx.core.transformation import recipe
 from gradtx.linalg.vectors import nonzero
-from gradtx.proximal.gain import Gain
 from gradtx.proximal.stages import ElasticNet, Proximal, StepSize, leaf_strengths
 
 
 class GroupLasso(Proximal):
-    strength: Scalar
+    strength: Setting
     mask: Mask
-    axis: int | tuple[int, ...] | None = dataclasses.field(metadata={"static": True})
-    labels: tuple[int, ...] | None = dataclasses.field(metadata={"static": True})
+    axis: int | tuple[int, ...] | None
+    labels: tuple[int, ...] | None
 
     def _summers(self, layout: Layout) -> list[Any]:
         """For each leaf, a function that gives every entry the sum over its group."""
@@ -96,7 +95,7 @@ def _shrink_groups(z: jax.Array, threshold: jax.Array, total: Callable) -> jax.A
 
 @recipe
 def prox_group_lasso(
-    strength: Annotated[Scalar | Callable, Interval(0, schedule=True)],
+    strength: Annotated[Scheduled, Interval(0, schedule=True)],
     mask: Mask = None,
     *,
     axis: int | Sequence[int] | None = None,
@@ -116,4 +115,4 @@ def prox_group_lasso(
             raise ValueError("labels must be a list with one label for each row, and excludes axis")
         labels = tuple(np.unique(np.asarray(labels), return_inverse=True)[1].tolist())
     axes = None if axis is None else tuple(np.atleast_1d(axis).tolist())
-    return GroupLasso(scheduled(step_size), scheduled(strength), mask, axes, labels)
+    return GroupLasso(step_size, strength, mask, axes, labels)

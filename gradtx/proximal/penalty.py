@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from optax.projections import projection_box
 
+from gradtx.core.gain import Gain
 from gradtx.core.leaves import cast
 from gradtx.core.rule import Rule
-from gradtx.core.settings import Scalar, Scheduled
+from gradtx.core.settings import Scalar, Schedule
 from gradtx.curvature.operator import Loss
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import top_eigenpair
 from gradtx.linalg.vectors import Space, Vector
-from gradtx.proximal.gain import Gain
 from gradtx.proximal.projection import Projection
 from gradtx.proximal.stages import Proximal
 from gradtx.second_order.models import equilibrate
@@ -74,7 +74,7 @@ class Penalty:
             units = equilibrate(point, product)
         divided = lambda u: v.each(jnp.divide, u, units)
         scaled = lambda u: divided(product(divided(u)))
-        top = top_eigenpair(scaled, v.scattered(point.x), 0.5, 12, min_products=4)
+        top = top_eigenpair(scaled, v.pseudorandom(point.x), 0.5, 12, min_products=4)
         natural = natural_size(v.each(jnp.multiply, point.x, units), divided(point.gradient))
         size = 1 / (1.5 * (abs(top.value) + top.error) + 1 / natural)
         return v.each(lambda unit: size / unit / unit, units)
@@ -90,7 +90,8 @@ def penalty_of(method: Rule | None, space: Space, bounds: Any) -> Penalty | None
     if not rules:
         return None
     rules = [dataclasses.replace(rule, step_size=None) for rule in rules]  # type: ignore[type-var]
-    if any(isinstance(leaf, Scheduled) for leaf in jax.tree.leaves(rules)):
+    is_schedule = lambda node: isinstance(node, Schedule)
+    if any(map(is_schedule, jax.tree.leaves(rules, is_schedule))):
         raise TypeError("a solver needs a fixed penalty, not a schedule")
     if bounds:
         rules.append(Projection(None, projection_box, tuple(map(space.tree, bounds)), {}))

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from optax import projections
 
 from gradtx.core.data import as_arrays
+from gradtx.core.gain import Gain
 from gradtx.core.leaves import Layout, Leaves
 from gradtx.core.rule import Rule
-from gradtx.core.settings import Scalar, Tree, scheduled
+from gradtx.core.settings import Scalar, Tree
 from gradtx.core.transformation import recipe
-from gradtx.proximal.gain import Gain
 from gradtx.proximal.stages import ElasticNet, Proximal, StepSize
 
 _BOXES = (
@@ -75,4 +75,4 @@ def project(
     """
     if not callable(projection):
         raise TypeError(f"projection must be a function of the parameters, not {projection!r}")
-    return Projection(scheduled(step_size), projection, *as_arrays((args, keywords)))
+    return Projection(step_size, projection, *as_arrays((args, keywords)))

@@ -1,24 +1,23 @@
 """Stages that turn a step on the loss into a step on the loss plus a penalty."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Layout, Leaves, cast
+from gradtx.core.gain import Gain
+from gradtx.core.leaves import Layout, Leaves, cast, map_leaves
 from gradtx.core.numerics import combine
-from gradtx.core.rule import Rule, Step, check_broadcast, map_leaves
-from gradtx.core.settings import Interval, Mask, Rate, Scalar, scheduled
+from gradtx.core.rule import Buffers, Context, Part, Rule
+from gradtx.core.settings import Interval, Mask, Rate, Scalar, Scheduled, Setting
 from gradtx.core.transformation import Transformation, recipe
-from gradtx.proximal.gain import Gain
 from gradtx.second_order.objective import problem_of
 
-StepSize = Annotated[Scalar | Callable | None, Interval(0, schedule=True, optional=True)]
+type StepSize = Annotated[Scheduled | None, Interval(0, schedule=True, optional=True)]
 
 
-def check_seen(step: Step) -> None:
-    if problem_of(step).loss_alone:
+def check_seen(context: Context) -> None:
+    if problem_of(context).loss_alone:
         raise ValueError(
             "minimize cannot see a penalty inside an Optax wrapper, and would leave it out: "
             "join the stages with gradtx.chain"
@@ -28,7 +27,10 @@ def check_seen(step: Step) -> None:
 class Proximal(Rule):
     """A penalty `g`, and its map from `z` to the `x` of least `g(x) + |x - z|² / (2 size)`."""
 
-    step_size: Scalar | None
+    step_size: Setting
+
+    makes_step = True
+    rate_factor = 1.0
 
     def value(self, x: Leaves, layout: Layout) -> Scalar:
         raise NotImplementedError
@@ -44,27 +46,24 @@ class Proximal(Rule):
             "followed by another, which must be prox_group_lasso, a projection on a box, or bounds"
         )
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        check_seen(step)
-        params, layout = step.params("a proximal stage"), step.layout
-        # Narrow parameters stand for themselves plus what rounding has held back.
-        held = layout.flatten(step.state.get("remainder", layout.place([None] * len(params))), "it")
-        points = [
-            p if held[i] is None else p + held[i]
-            for i, p in zip(layout.active, params, strict=True)
-        ]
-        landing = map_leaves(jnp.add, (points, updates))
-        shrunk = self.shrink(landing, self._gain(updates, step), layout)[0]
-        return map_leaves(_step_to, (shrunk, points, landing, updates))
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        check_seen(context)
+        points = context.unrounded_params
+        landing = map_leaves(jnp.add, (points, inputs))
+        shrunk = self.shrink(landing, self._gain_before(inputs, context), context.layout)[0]
+        return map_leaves(_step_to, (shrunk, points, landing, inputs)), {}
 
-    def _gain(self, updates: Leaves, step: Step) -> Gain:
-        gain = Gain.uniform(1.0 if self.step_size is None else self.step_size, updates)
-        for rule in step.earlier:
-            if isinstance(rule, Proximal):
-                self.check_follows(rule)
-                gain = rule.shrink(updates, gain, step.layout)[1]
-            elif self.step_size is None:
-                gain = gain.through(rule, step)
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        return self.shrink(done.inputs, gain, done.layout)[1]
+
+    def _gain_before(self, inputs: Leaves, context: Context) -> Gain:
+        gain = Gain.uniform(1.0 if self.step_size is None else self.step_size, inputs)
+        for part in context.earlier:
+            for rule in part.rule.walk():
+                if isinstance(rule, Proximal):
+                    self.check_follows(rule)
+            if self.step_size is None or isinstance(part.rule, Proximal):
+                gain = part.gain(gain)
         if self.step_size is None and not gain.has_rate:
             raise ValueError(
                 "a proximal stage must follow the learning rate in a gradtx chain, as in "
@@ -72,10 +71,6 @@ class Proximal(Rule):
                 "As a solver, use gradtx.proximal_gradient(stage)"
             )
         return gain
-
-    @property
-    def makes_step(self) -> bool:
-        return True
 
 
 def _step_to(goal: jax.Array, point: jax.Array, landing: jax.Array, old: jax.Array) -> jax.Array:
@@ -90,14 +85,14 @@ def _step_to(goal: jax.Array, point: jax.Array, landing: jax.Array, old: jax.Arr
 
 
 def leaf_strengths(strength: Scalar, mask: Mask, x: Leaves, layout: Layout) -> Leaves:
-    check_broadcast("the penalty's strength", strength, layout)
+    layout.check_broadcast("the penalty's strength", strength)
     masks = layout.broadcast(True if mask is None else mask, "mask")
     return map_leaves(lambda _, chosen, s: jnp.where(chosen, s, 0), (x, masks), [strength])
 
 
 class ElasticNet(Proximal):
-    l1: Scalar
-    l2: Scalar
+    l1: Setting
+    l2: Setting
     mask: Mask
 
     def _weights(self, x: Leaves, layout: Layout) -> tuple[Leaves, ...]:
@@ -130,7 +125,7 @@ def prox_elastic_net(l1: Rate, l2: Rate, mask: Mask = None, *, step_size: StepSi
 
     >>> tx = gradtx.chain(gradtx.adam(1e-3), gradtx.prox_elastic_net(0.01, 0.001))
     """
-    return ElasticNet(scheduled(step_size), scheduled(l1), scheduled(l2), mask)
+    return ElasticNet(step_size, l1, l2, mask)
 
 
 @recipe

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.leaves import Leaves
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Buffers, Context, Rule
 from gradtx.core.settings import Count, Interval, Scalar
 from gradtx.core.transformation import recipe
 from gradtx.linalg import vectors as v
-from gradtx.second_order.objective import Objective, Point, Search, unblocked
+from gradtx.second_order.objective import Objective, Point, unblocked
+from gradtx.second_order.search import Search
 
-Share = Annotated[Scalar, Interval(0, 1, "()")]
+type Share = Annotated[Scalar, Interval(0, 1, "()")]
 
 
 class _Trial(NamedTuple):
@@ -50,9 +51,15 @@ class LineSearch(Search):
     max_evaluations: int
 
     def search(
-        self, updates: Leaves, step: Step, objective: Objective, start: Point, hopeless: jax.Array
-    ) -> tuple[Point, jax.Array]:
-        direction = objective.space.split(updates)
+        self,
+        inputs: Leaves,
+        buffers: Buffers,
+        context: Context,
+        objective: Objective,
+        start: Point,
+        skip: jax.Array,
+    ) -> tuple[Point, jax.Array, Buffers]:
+        direction = objective.space.split(inputs)
 
         def slope_at(point: Point) -> jax.Array:
             free = objective.bounds and unblocked(point.x, direction, objective.bounds)
@@ -97,9 +104,9 @@ class LineSearch(Search):
 
         zero = jnp.zeros_like(slope)
         near, far = _Trial(zero, start.value, slope), _Trial(zero + jnp.inf, zero, zero)
-        first = _Bracket(start, near, far, zero + 1, jnp.int32(0), hopeless | ~(slope < 0))
+        first = _Bracket(start, near, far, zero + 1, jnp.int32(0), skip | ~(slope < 0))
         end = jax.lax.while_loop(lambda bracket: ~bracket.done, try_stride, first)
-        return end.best, end.evaluations
+        return end.best, end.evaluations, {}
 
 
 @recipe

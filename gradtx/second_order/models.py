@@ -93,7 +93,7 @@ class Spectral(NamedTuple):
 
     def softest(self) -> tuple[Vector, jax.Array]:
         # Scaling hides an entry whose own curvature is nearly zero. Inverse iteration finds it.
-        pull = v.ravel(v.scattered(self.point.x)) / jnp.maximum(abs(v.ravel(self.point.x)), 1)
+        pull = v.ravel(v.pseudorandom(self.point.x)) / jnp.maximum(abs(v.ravel(self.point.x)), 1)
         basis, values = self.basis / abs(self.basis).max(), self.eigenvalues
         yielding = matmul(basis, matmul(pull, basis) / jnp.maximum(values, self.floor))
         direction = jnp.where(values[0] < -16 * self.floor, basis[:, 0], yielding)
@@ -105,9 +105,9 @@ def _usable_scale(scale: jax.Array, x: jax.Array, gradient: jax.Array) -> jax.Ar
     return v.nonzero(scale, v.nonzero(jnp.sqrt(abs(gradient)) / jnp.sqrt(jnp.maximum(abs(x), 1))))
 
 
-def dense_hessian(point: Point, product: Product) -> Curvature:
+def dense_hessian(point: Point, hessian: jax.Array) -> Curvature:
     """Scales the Hessian to a unit diagonal, so that badly scaled problems resolve in float32."""
-    hessian, gradient = v.dense(product, point.x), v.ravel(point.gradient)
+    gradient = v.ravel(point.gradient)
     # An entry with no finite curvature, such as that of |x|**1.5 at 0, is treated as having none.
     hessian = jnp.where(jnp.isfinite(hessian), hessian, 0)
     hessian = hessian / 2 + hessian.T / 2
@@ -205,7 +205,7 @@ def matrix_free(
             keep(point.gradient),
             lambda r: keep(inverse(keep(r))),
             tolerance,
-            keep(v.each(jnp.multiply, v.scattered(scale), scale)),
+            keep(v.each(jnp.multiply, v.pseudorandom(scale), scale)),
         )
 
     return Curvature(product, scale, model)
@@ -216,7 +216,7 @@ def equilibrate(point: Point, product: Product, rounds: int = 4, probes: int = 4
 
     def improve(index: jax.Array, scale: Vector) -> Vector:
         def sample(probe: jax.Array, total: Vector) -> Vector:
-            signs = v.each(jnp.sign, v.scattered(scale, index * probes + probe))
+            signs = v.each(jnp.sign, v.pseudorandom(scale, index * probes + probe))
             image = product(v.each(jnp.divide, signs, scale))
             return v.each(lambda t, hu, d: t + abs(hu / d) / probes, total, image, scale)
 

@@ -5,13 +5,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout, Leaves
 from gradtx.core.numerics import norm
-from gradtx.core.rule import Buffers, Rule, Step
+from gradtx.core.rule import Buffers, Context, Declared, Rule
 from gradtx.core.settings import NonNegative, Scalar, Tree
 from gradtx.core.transformation import recipe
 from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import Product, Space
+from gradtx.linalg.vectors import Product
 from gradtx.second_order.models import Curvature, dense_hessian, matrix_free
 from gradtx.second_order.objective import Objective, Point, objective_of
 from gradtx.second_order.trust_region import TrustRegion
@@ -26,25 +27,20 @@ def _check_size(layout: Layout) -> None:
 class NewtonStep(Rule):
     damping: Scalar
 
-    def init(self, layout: Layout) -> Buffers:
+    keywords = ("value_fn",)
+    needs_fixed_loss = True
+
+    def buffers(self, layout: Layout) -> Declared:
         _check_size(layout)
-        return ()
+        return {}
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        objective = objective_of(step, "scale_by_newton")
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        objective = objective_of(context, "scale_by_newton")
         x = objective.space.point
-        hessian = v.dense(objective.hessian(x), x)
+        hessian = objective.hessian_matrix(x)
         damped = hessian + self.damping * jnp.eye(len(hessian), dtype=hessian.dtype)
-        solution = jnp.linalg.solve(damped, v.ravel(objective.space.split(updates)))
-        return objective.space.join(v.unravel(solution, x))
-
-    @property
-    def needs_fixed_loss(self) -> bool:
-        return True
-
-    @property
-    def uses_extras(self) -> bool:
-        return True
+        solution = jnp.linalg.solve(damped, v.ravel(objective.space.split(inputs)))
+        return objective.space.join(v.unravel(solution, x)), {}
 
 
 @recipe
@@ -62,14 +58,14 @@ def scale_by_newton(damping: NonNegative = 0.0) -> Rule:
 
 
 class Newton(TrustRegion):
-    def init(self, layout: Layout) -> Buffers:
+    def buffers(self, layout: Layout) -> Declared:
         _check_size(layout)
-        return super().init(layout)
+        return super().buffers(layout)
 
     def curvature(
-        self, step: Step, objective: Objective, start: Point, idle: jax.Array
-    ) -> Curvature:
-        return dense_hessian(start, objective.hessian(start.x))
+        self, buffers: Buffers, objective: Objective, start: Point, skip: jax.Array
+    ) -> tuple[Curvature, Buffers]:
+        return dense_hessian(start, objective.hessian_matrix(start.x)), {}
 
 
 @recipe
@@ -90,14 +86,15 @@ def newton() -> Rule:
 class HessianFree(TrustRegion):
     """Solves each model only as exactly as the progress so far warrants."""
 
-    def init(self, layout: Layout) -> Buffers:
-        yield from super().init(layout)
-        yield "steepest", jnp.zeros((), v.dtype_of(Space(layout).point))
+    def buffers(self, layout: Layout) -> Declared:
+        return super().buffers(layout) | {"steepest": Shared()}
 
-    def tolerance(self, step: Step, objective: Objective, start: Point) -> jax.Array:
-        key, slope = step.claim("steepest"), norm(objective.projected_gradient(start))
-        step.state[key] = jnp.fmax(step.state[key], slope)
-        return jnp.clip(jnp.sqrt(slope / v.nonzero(step.state[key])), 1e-4, 0.1)
+    def tolerance(
+        self, buffers: Buffers, objective: Objective, start: Point
+    ) -> tuple[jax.Array, Buffers]:
+        slope = norm(objective.projected_gradient(start))
+        steepest = jnp.fmax(buffers["steepest"], slope)
+        return jnp.clip(jnp.sqrt(slope / v.nonzero(steepest)), 1e-4, 0.1), {"steepest": steepest}
 
 
 class NewtonCG(HessianFree):
@@ -105,8 +102,8 @@ class NewtonCG(HessianFree):
     operator: Callable | None
 
     def curvature(
-        self, step: Step, objective: Objective, start: Point, idle: jax.Array
-    ) -> Curvature:
+        self, buffers: Buffers, objective: Objective, start: Point, skip: jax.Array
+    ) -> tuple[Curvature, Buffers]:
         space = objective.space
 
         def on_vectors(fn: Callable[[Tree], Tree], what: str) -> Product:
@@ -121,9 +118,10 @@ class NewtonCG(HessianFree):
         if callable(self.preconditioner):
             precondition = on_vectors(self.preconditioner, "the preconditioner's result")
         elif self.preconditioner is not None:
-            diagonal = step.layout.broadcast(self.preconditioner, "the preconditioner")
+            diagonal = space.layout.broadcast(self.preconditioner, "the preconditioner")
             precondition = lambda r: space.split(v.each(jnp.divide, space.join(r), diagonal))
-        return matrix_free(start, product, self.tolerance(step, objective, start), precondition)
+        tolerance, changed = self.tolerance(buffers, objective, start)
+        return matrix_free(start, product, tolerance, precondition), changed
 
 
 @recipe

@@ -5,18 +5,19 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.algebra import Stage, chain
-from gradtx.core.leaves import Layout, Leaves, cast, fresh_stack, is_narrow
+from gradtx.core.algebra import chain
+from gradtx.core.buffers import Shared
+from gradtx.core.leaves import Layout, Leaves, cast, is_narrow, zero_stack
 from gradtx.core.numerics import binade
 from gradtx.core.rounding import round_to
-from gradtx.core.rule import Buffers, Rule, Step
+from gradtx.core.rule import Buffers, Context, Declared, Rule
 from gradtx.core.settings import Count
-from gradtx.core.transformation import Transformation, recipe
+from gradtx.core.transformation import Stage, Transformation, recipe
 from gradtx.first_order.scaling import scale
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector, matmul
 from gradtx.second_order.line_search import wolfe_search
-from gradtx.second_order.objective import fresh_vector, problem_of, unblocked
+from gradtx.second_order.objective import problem_of, unblocked, zero_vector
 
 BFGS_LIMIT = 10_000
 
@@ -42,13 +43,12 @@ class _Secant(NamedTuple):
         return cls(s, y, unit, x, gradient)
 
 
-def _fresh_memory(layout: Layout) -> dict:
-    dtype = v.dtype_of(Space(layout).point)
-    scalars = {name: jnp.zeros((), dtype) for name in ("unit", "scale", "boost")}
-    return scalars | {"point": fresh_vector(layout), "gradient": fresh_vector(layout)}
+def _empty_memory(layout: Layout) -> dict:
+    scalars = {name: jnp.zeros((), layout.dtype) for name in ("unit", "scale", "boost")}
+    return scalars | {"point": zero_vector(layout), "gradient": zero_vector(layout)}
 
 
-def _review(
+def _screen(
     old: dict, pair: _Secant, sy: jax.Array, yy: jax.Array
 ) -> tuple[dict, jax.Array, jax.Array]:
     """The new memory, whether to learn from the pair, and whether to forget all others.
@@ -76,53 +76,50 @@ def _review(
 class QuasiNewton(Rule):
     name: ClassVar[str]
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        step.params("a quasi-Newton method")
-        space, key = Space(step.layout), step.claim(self.name)
-        if not space.point:
-            return updates
-        old, x, gradient = step.state[key], space.point, space.split(updates)
-        bounds = problem_of(step).bounds
+    needs_fixed_loss = True
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        space = Space(context.layout)
+        if not context.params:
+            return inputs, {}
+        old, x, gradient = buffers[self.name], space.point, space.split(inputs)
+        bounds = problem_of(context).bounds
         if not bounds:
-            direction, step.state[key] = self.learn(old, _Secant.since(old, x, gradient), gradient)
-            return space.join(direction)
+            direction, memory = self.learn(old, _Secant.since(old, x, gradient), gradient)
+            return space.join(direction), {self.name: memory}
         # Work on the entries that no bound holds: as long as those stay the same, this is the
         # method itself on a smaller problem.
-        gradient = space.vector(step.extras["grad"], "grad")
+        gradient = space.vector(context.extras["grad"], "grad")
         free, pair = unblocked(x, v.scaled(-1, gradient), bounds), _Secant.since(old, x, gradient)
         y = v.each(lambda y, s, f: jnp.where((f != 0) | (s != 0), y, 0), pair.y, pair.s, free)
-        direction, step.state[key] = self.learn(old, pair._replace(y=y), v.masked(gradient, free))
-        return space.join(v.masked(direction, free))
+        direction, memory = self.learn(old, pair._replace(y=y), v.masked(gradient, free))
+        return space.join(v.masked(direction, free)), {self.name: memory}
 
     def learn(self, old: dict, pair: _Secant, vector: Vector) -> tuple[Vector, dict]:
         """`vector` times the estimate, once that has learned from the pair, and the new memory."""
         raise NotImplementedError
 
-    @property
-    def needs_fixed_loss(self) -> bool:
-        return True
-
 
 class LimitedMemory(QuasiNewton):
     name = "lbfgs"
     size: int
-    dtype: Any = None
 
-    def init(self, layout: Layout) -> Buffers:
-        x = Space(layout).point
-        square = lambda: jnp.zeros((self.size, self.size), v.dtype_of(x))
-        yield (
-            self.name,
-            _fresh_memory(layout)
-            | {
-                "pairs": [fresh_stack(leaf, 2 * self.size, self.dtype) for leaf in x],  # s, y, ...
+    def buffers(self, layout: Layout) -> Declared:
+        zeros = lambda *shape: jnp.zeros((self.size, *shape), layout.dtype)
+
+        def start(dtype: Any) -> dict:
+            return _empty_memory(layout) | {
+                "pairs": [
+                    zero_stack(x, 2 * self.size, dtype) for x in Space(layout).point
+                ],  # s, y, ...
                 "slot": jnp.zeros((), jnp.int32),
-                "inverse_sy": square(),
-                "yy": square(),
-                "sy": jnp.zeros(self.size, v.dtype_of(x)),
-                "projections": jnp.zeros((self.size, 2), v.dtype_of(x)),
-            },
-        )
+                "inverse_sy": zeros(self.size),
+                "yy": zeros(self.size),
+                "sy": zeros(),
+                "projections": zeros(2),
+            }
+
+        return {self.name: Shared(start, "mean")}
 
     def learn(self, old: dict, pair: _Secant, vector: Vector) -> tuple[Vector, dict]:
         size = len(old["sy"])
@@ -142,7 +139,7 @@ class LimitedMemory(QuasiNewton):
         # `y` are the change in its products with the gradient.
         projections = v.project(pairs, vector).reshape(size, 2)
         sy, yy = v.dot(pair.s, pair.y), v.dot(pair.y, pair.y)
-        memory, usable, forget = _review(old, pair, sy, yy)
+        memory, usable, forget = _screen(old, pair, sy, yy)
         with_y = (projections - old["projections"]) * binade(pair.unit, old["unit"])[1]
         if narrow or vector is not pair.gradient:  # Then `y` is not quite that change.
             with_y = v.project(pairs, pair.y).reshape(size, 2)
@@ -192,22 +189,21 @@ class Dense(QuasiNewton):
     name = "bfgs"
     self_scaled: bool
 
-    def init(self, layout: Layout) -> Buffers:
+    def buffers(self, layout: Layout) -> Declared:
         v.check_dense(layout.real_size, BFGS_LIMIT, "BFGS", "gradtx.lbfgs()")
-        n, dtype = layout.real_size, v.dtype_of(Space(layout).point)
-        yield (
-            self.name,
-            _fresh_memory(layout)
-            | {
-                "inverse_hessian": jnp.zeros((max(n, 1),) * 2, dtype),
-                "decrement": jnp.zeros((), dtype),  # g · H g, or 0 while H has learned nothing.
-            },
-        )
+
+        def start(_: Any) -> dict:
+            return _empty_memory(layout) | {
+                "inverse_hessian": jnp.zeros((max(layout.real_size, 1),) * 2, layout.dtype),
+                "decrement": jnp.zeros((), layout.dtype),  # g · H g, or 0 before H has learned.
+            }
+
+        return {self.name: Shared(start)}
 
     def learn(self, old: dict, pair: _Secant, vector: Vector) -> tuple[Vector, dict]:
         s, y, g = v.ravel(pair.s), v.ravel(pair.y), v.ravel(vector)
         sy = v.dot([s], [y])
-        memory, usable, forget = _review(old, pair, sy, v.dot([y], [y]))
+        memory, usable, forget = _screen(old, pair, sy, v.dot([y], [y]))
 
         learned = (old["decrement"] > 0) & ~forget
         growth = jnp.ones_like(sy)

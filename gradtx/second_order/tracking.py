@@ -1,42 +1,47 @@
 """A stage that watches the sharpness during training."""
 
+from typing import Any
+
 import jax.numpy as jnp
 
+from gradtx.core.algebra import Identity
+from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout, Leaves
-from gradtx.core.rule import Buffers, Rule, Step
+from gradtx.core.rule import Buffers, Context, Declared, Rule
 from gradtx.core.settings import Count, Scalar
 from gradtx.core.transformation import recipe
 from gradtx.curvature.eigen import Tolerance
 from gradtx.curvature.operator import hessian_product
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import top_eigenpair, unit
-from gradtx.second_order.objective import fresh_vector, objective_of
+from gradtx.second_order.objective import objective_of, zero_vector
 
 
-class TrackSharpness(Rule):
+class TrackSharpness(Identity):
     every: int
     tolerance: Scalar
 
-    def init(self, layout: Layout) -> Buffers:
-        dtype = v.dtype_of(v.Space(layout).point)
-        yield (
-            "sharpness",
-            {
-                "value": jnp.zeros((), dtype),
-                "error": jnp.full((), jnp.inf, dtype),
-                "converged": jnp.zeros((), bool),
-                "vector": fresh_vector(layout),
-                "wait": jnp.zeros((), jnp.int32),
-            },
-        )
+    keywords = ("value_fn",)
 
-    def update(self, updates: Leaves, step: Step) -> Leaves:
-        objective, key = objective_of(step, "track_sharpness"), step.claim("sharpness")
-        old, x = step.state[key], objective.space.point
+    def buffers(self, layout: Layout) -> Declared:
+        def start(_: Any) -> dict:
+            return {
+                "value": jnp.zeros((), layout.dtype),
+                "error": jnp.full((), jnp.inf, layout.dtype),
+                "converged": jnp.zeros((), bool),
+                "vector": zero_vector(layout),
+                "wait": jnp.zeros((), jnp.int32),
+            }
+
+        return {"sharpness": Shared(start)}
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        objective = objective_of(context, "track_sharpness")
+        old, x = buffers["sharpness"], objective.space.point
 
         def measure() -> dict:
             # The noise lets another eigenvector overtake the last one.
-            noise = unit(v.scattered(x, step.count))
+            noise = unit(v.pseudorandom(x, context.count))
             start = v.add_scaled(v.each(jnp.nan_to_num, old["vector"]), 0.1, noise)
             product = hessian_product(objective.loss, x)
             pair = top_eigenpair(product, start, self.tolerance, 30, width=6, min_products=4)
@@ -46,12 +51,7 @@ class TrackSharpness(Rule):
             return found | {"wait": jnp.int32(self.every)}
 
         new = v.when(old["wait"] <= 0, measure, old) if x else old
-        step.state[key] = new | {"wait": new["wait"] - 1}
-        return updates
-
-    @property
-    def uses_extras(self) -> bool:
-        return True
+        return inputs, {"sharpness": new | {"wait": new["wait"] - 1}}
 
 
 @recipe

@@ -1,17 +1,19 @@
 """One step of a trust-region method, on any quadratic model."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout, Leaves
-from gradtx.core.rule import Buffers, Step
+from gradtx.core.rule import Buffers, Context, Declared, Kind
 from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import Space, Vector
+from gradtx.linalg.vectors import Vector
 from gradtx.second_order.models import Curvature, Model, Proposal
-from gradtx.second_order.objective import Objective, Point, Search, unblocked
+from gradtx.second_order.objective import Objective, Point, unblocked
+from gradtx.second_order.search import IGNORES_INPUT, Search
 
 
 class Outcome(NamedTuple):
@@ -135,26 +137,35 @@ def _within_bounds(
 class TrustRegion(Search):
     """A trust-region method. A subclass says what the curvature is."""
 
-    def init(self, layout: Layout) -> Buffers:
-        yield from super().init(layout)
-        yield "radius", jnp.full((), jnp.inf, v.dtype_of(Space(layout).point))
+    takes: ClassVar[Kind] = "gradient"
+    misplaced = IGNORES_INPUT
+
+    def buffers(self, layout: Layout) -> Declared:
+        return super().buffers(layout) | {"radius": Shared(jnp.inf)}
 
     def curvature(
-        self, step: Step, objective: Objective, start: Point, idle: jax.Array
-    ) -> Curvature:
-        """The curvature at `start`. If the method is `idle`, it will not be used."""
+        self, buffers: Buffers, objective: Objective, start: Point, skip: jax.Array
+    ) -> tuple[Curvature, Buffers]:
+        """The curvature at `start`, which is not used if the step is skipped, and new buffers."""
         raise NotImplementedError
 
     def first_radius(self, start: Point, curvature: Curvature) -> jax.Array:
         return jnp.full_like(start.value, jnp.inf)
 
     def search(
-        self, updates: Leaves, step: Step, objective: Objective, start: Point, hopeless: jax.Array
-    ) -> tuple[Point, jax.Array]:
-        key, curvature = step.claim("radius"), self.curvature(step, objective, start, hopeless)
+        self,
+        inputs: Leaves,
+        buffers: Buffers,
+        context: Context,
+        objective: Objective,
+        start: Point,
+        skip: jax.Array,
+    ) -> tuple[Point, jax.Array, Buffers]:
         if not start.x:
-            return start, jnp.int32(0)
-        radius = jnp.where(step.count == 0, self.first_radius(start, curvature), step.state[key])
-        outcome, _ = trust_step(objective, start, curvature, radius, hopeless)
-        step.state[key] = outcome.radius
-        return outcome.point, outcome.evaluations
+            return start, jnp.int32(0), {}
+        curvature, changed = self.curvature(buffers, objective, start, skip)
+        radius = jnp.where(
+            context.count == 0, self.first_radius(start, curvature), buffers["radius"]
+        )
+        outcome, _ = trust_step(objective, start, curvature, radius, skip)
+        return outcome.point, outcome.evaluations, changed | {"radius": outcome.radius}

@@ -22,7 +22,7 @@ _PROBES += [(0, 0, 1)]
 _LONGER = [(0, 0, t) for t in (1e-2, -1e-2, 7e-3, -4e-3)]
 
 
-class Verdict(NamedTuple):
+class Convergence(NamedTuple):
     status: jax.Array  # RUNNING if a probe found a lower point.
     point: Point
     noise: jax.Array  # The change in the loss that rounding can account for.
@@ -53,7 +53,7 @@ def flattening(objective: Objective, curvature: Curvature, old: Point, new: Poin
     return slope(new) / slope(old)
 
 
-def judge(
+def check_convergence(
     objective: Objective,
     start: Point,
     curvature: Curvature,
@@ -62,12 +62,12 @@ def judge(
     reach: Vector,
     floor: jax.Array,
     wanted: jax.Array,
-) -> Verdict:
+) -> Convergence:
     """Compare the decrease that remains with the measured rounding error of the loss."""
     point, eps = outcome.point, objective.eps
     resolution = objective.resolution(point.value)
 
-    def decide() -> Verdict:
+    def decide() -> Convergence:
         soft, singular = model().softest()
         most = eps**0.5 * abs(point.value) / 4 + eps * abs(start.value - point.value)
         found = _probe(objective, outcome, reach, soft, most)
@@ -91,7 +91,7 @@ def judge(
             return (r == 0) | (d * jnp.maximum(abs(x), r) > jnp.sqrt(noise))
 
         flat = singular | ~v.everywhere(matters, curvature.scale, point.x, reach)
-        return Verdict(
+        return Convergence(
             jnp.int32(jnp.where(escaped & ~ran_away, RUNNING, status)),
             v.select(escaped, found.lowest, v.select(polished, final, point)),
             noise,
@@ -99,7 +99,7 @@ def judge(
             found.visits,
         )
 
-    undecided = Verdict(jnp.int32(RUNNING), point, resolution, jnp.array(False), jnp.int32(0))
+    undecided = Convergence(jnp.int32(RUNNING), point, resolution, jnp.array(False), jnp.int32(0))
     return v.when(wanted, decide, undecided)
 
 
@@ -116,7 +116,7 @@ def _probe(
     def ulp(a: jax.Array, r: jax.Array, sign: jax.Array) -> jax.Array:
         return eps * jnp.copysign(jnp.clip(r, abs(a), abs(a) / eps**0.5), sign)
 
-    ulps = v.each(ulp, x, reach, v.scattered(x))
+    ulps = v.each(ulp, x, reach, v.pseudorandom(x))
     stretch = v.peak(v.each(lambda d, a: d / jnp.maximum(abs(a), 1), soft, x))
     soft = v.scaled(1 / v.nonzero(stretch), soft)
 

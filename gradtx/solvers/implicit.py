@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from gradtx.core.calling import Form
 from gradtx.core.leaves import cast
 from gradtx.core.numerics import norm
-from gradtx.core.settings import Tree
+from gradtx.core.rule import Rule
 from gradtx.curvature.operator import Loss, hessian_product, jacobian_products
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
@@ -20,14 +18,15 @@ from gradtx.second_order.models import dense_hessian, matrix_free
 from gradtx.second_order.objective import Point
 from gradtx.solvers.loop import DENSE_LIMIT, Run
 from gradtx.solvers.result import CONVERGED
-
-Output = Callable[[Vector], Tree]
+from gradtx.staging.compiling import partition
+from gradtx.staging.tracing import Traced
 
 
 class Inputs(NamedTuple):
-    """What a solver is given, beside the function."""
+    """All that a solution depends on."""
 
-    settings: list  # The method's numbers, such as a penalty's strength.
+    fun: Traced
+    method: Rule | None  # Its numbers, such as a penalty's strength, can have derivatives too.
     bounds: Any
     start: Vector
     args: tuple
@@ -35,47 +34,38 @@ class Inputs(NamedTuple):
 
 
 def differentiable(
-    solve: Callable[[Output, Inputs], Run],
-    loss_near: Callable[[Run, Output, Inputs], Loss],
-    output: Output,
+    solve: Callable[[Inputs], Run],
+    loss_near: Callable[[Run, Inputs], Loss],
     inputs: Inputs,
     holds_bounds: bool,
 ) -> Run:
-    """`solve(output, inputs)`, with derivatives that do not pass through its loop.
+    """`solve(inputs)`, with derivatives that do not pass through its loop.
 
     `loss_near` gives a smooth loss that has a minimum where the run ended: within the bounds if
     `holds_bounds`, and otherwise with no constraint.
     """
-    # Whatever the function reads, `args` or not, becomes an explicit input.
-    traced, shape = jax.make_jaxpr(output, return_shape=True)(inputs.start)
-    form, leaves = Form.split((traced.consts, inputs), jax.Array | np.ndarray)
-
-    def unpack(arrays: list) -> tuple[Output, Inputs]:
-        consts, inputs = form.fill(arrays)
-        outputs = lambda x: jax.core.eval_jaxpr(traced.jaxpr, consts, *x)
-        return lambda x: jax.tree.unflatten(jax.tree.structure(shape), outputs(x)), inputs
+    static, leaves, floats = partition(inputs)
 
     @jax.custom_jvp
     def solution(*arrays: jax.Array) -> Run:
-        return solve(*unpack(list(arrays)))
+        return solve(static.fill(arrays, floats))
 
     def tangent(arrays: tuple, tangents: tuple) -> tuple[Run, Run]:
         run = solution(*arrays)
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
 
-        def given(values: list) -> tuple[Output, Inputs]:
+        def given(values: list) -> Inputs:
             changed = dict(zip(moving, values, strict=True))
-            return unpack([changed.get(i, old) for i, old in enumerate(arrays)])
+            return static.fill((changed.get(i, old) for i, old in enumerate(arrays)), floats)
 
         def loss(values: list, x: Vector) -> jax.Array:
-            return cast(
-                loss_near(jax.lax.stop_gradient(run), *given(values))(x), run.best.value.dtype
-            )
+            near = loss_near(jax.lax.stop_gradient(run), given(values))
+            return cast(near(x), run.best.value.dtype)
 
         values, changes = [arrays[i] for i in moving], [tangents[i] for i in moving]
         bounds = shifts = None
         if holds_bounds:
-            bounds, shifts = jax.jvp(lambda values: given(values)[1].bounds, [values], [changes])
+            bounds, shifts = jax.jvp(lambda values: given(values).bounds, [values], [changes])
         converged = run.status == CONVERGED
         x, value = _sensitivity(loss, values, changes, run.best, converged, bounds, shifts)
         zeros = jax.tree.map(lambda a: zero_from_primal(a, symbolic_zeros=True), run)
@@ -135,7 +125,7 @@ def _solver(point: Point, product: Product, free: Vector, converged: jax.Array) 
     """Solves with the Hessian on the free entries, and passes the others through."""
     eps, n = v.epsilon(*point.x), v.size(point.x)
     if n <= DENSE_LIMIT:
-        model: Any = dense_hessian(point, product).model(free)
+        model: Any = dense_hessian(point, v.dense(product, point.x)).model(free)
         regular = model.eigenvalues[0] > 4 * model.floor
 
         def solve_free(b: Vector) -> tuple[Vector, jax.Array]:

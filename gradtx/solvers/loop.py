@@ -1,7 +1,7 @@
 """The one loop behind `minimize` and `least_squares`.
 
 The method runs until it stalls. A stall proves nothing, so Newton steps on the true Hessian then
-go on until `judge` finds that only rounding is left. With a penalty, they run on its envelope.
+go on until `check_convergence` finds that only rounding is left. With a penalty, they run on its envelope.
 """
 
 from collections.abc import Callable
@@ -18,16 +18,10 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.proximal.penalty import Penalty, uniform
 from gradtx.second_order.models import dense_hessian, matrix_free
-from gradtx.second_order.objective import (
-    Objective,
-    Point,
-    Problem,
-    give_up,
-    recall_or_evaluate,
-    recorded,
-)
+from gradtx.second_order.objective import Objective, Point, Problem
+from gradtx.second_order.search import give_up, recall_or_evaluate, recorded
 from gradtx.second_order.trust_region import trust_step
-from gradtx.solvers.convergence import flattening, has_outgrown, judge, runaway_status
+from gradtx.solvers.convergence import check_convergence, flattening, has_outgrown, runaway_status
 from gradtx.solvers.result import (
     CONVERGED,
     NOT_FINITE,
@@ -184,7 +178,7 @@ def _finish_on_envelope(objective: Objective, plan: Plan, start: Point, run: Run
     penalty, space = plan.penalty, objective.space
     assert penalty
     sizes = penalty.safe_sizes(objective, run.best)
-    envelope = lambda p: penalty.envelope(objective.loss, sizes, space.vector(p, "the parameters"))
+    envelope = lambda leaves: penalty.envelope(objective.loss, sizes, space.split(leaves))
     smooth = Objective(space, envelope, Problem(objective.args, objective.bounds))
     smooth.eps = objective.eps
     end = _finish(smooth, plan, start, run._replace(best=smooth.at(run.best.x)))
@@ -215,7 +209,7 @@ class _Newton(NamedTuple):
 
 
 def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
-    """Take Newton steps until there is a verdict.
+    """Take Newton steps until there is a check.
 
     A first attempt that ends on a plateau, or not at all, may have been led astray by the method.
     If the plan allows, Newton's method then gets one run of its own from the start, and the lower
@@ -229,11 +223,10 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
 
     def step(old: _Newton) -> _Newton:
         here, resolution = old.point, objective.resolution(old.point.value)
-        product = objective.hessian(here.x)
         if v.size(here.x) <= DENSE_LIMIT:
-            curvature = dense_hessian(here, product)
+            curvature = dense_hessian(here, objective.hessian_matrix(here.x))
         else:
-            curvature = matrix_free(here, product, 1e-4)
+            curvature = matrix_free(here, objective.hessian(here.x), 1e-4)
         outcome, model = trust_step(objective, here, curvature, old.radius, ~unsettled(old))
         point, remaining = outcome.point, outcome.remaining
         run = _record(plan, old.run, point, outcome.evaluations, True)
@@ -258,26 +251,28 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
         wanted = (ended | close) & unsettled(old) & (run.status == RUNNING)
 
         outcome = outcome._replace(remaining=left)
-        verdict = judge(objective, start, curvature, model, outcome, run.reach, floor, wanted)
-        run = run._replace(evaluations=run.evaluations + verdict.evaluations)
-        ended = wanted & (ended | (verdict.status != SEARCH_FAILED))
-        settled = ended & (verdict.status != RUNNING)
-        ahead = verdict.point.value <= run.best.value + verdict.noise
-        run = run._replace(best=v.select(ended & ahead, verdict.point, run.best))
+        check = check_convergence(
+            objective, start, curvature, model, outcome, run.reach, floor, wanted
+        )
+        run = run._replace(evaluations=run.evaluations + check.evaluations)
+        ended = wanted & (ended | (check.status != SEARCH_FAILED))
+        settled = ended & (check.status != RUNNING)
+        ahead = check.point.value <= run.best.value + check.noise
+        run = run._replace(best=v.select(ended & ahead, check.point, run.best))
         radius = jnp.where(idle > 0, jnp.inf, outcome.radius)
         least = jnp.minimum(old.least_remaining, remaining)
         new = _Newton(run, point, radius, least, idle, old.attempt)
-        new = v.select(ended, afresh(run, verdict.point, old.attempt), new)
+        new = v.select(ended, afresh(run, check.point, old.attempt), new)
 
         if plan.automatic and v.size(here.x) <= DENSE_LIMIT:
             overdue = run.steps >= limits[old.attempt]
-            doubtful = settled & ((verdict.status != CONVERGED) | verdict.degenerate) | overdue
+            doubtful = settled & ((check.status != CONVERGED) | check.degenerate) | overdue
             restart = (old.attempt == FIRST) & doubtful & (run.steps < plan.max_steps - 20)
             go_back = (old.attempt == RESTARTED) & (settled & ~ahead | overdue)
             new = v.select(restart, afresh(run, start, RESTARTED), new)
             new = v.select(go_back, afresh(run, run.best, LAST), new)
             settled &= ~restart & ~go_back
-        return new._replace(run=run._replace(status=jnp.where(settled, verdict.status, run.status)))
+        return new._replace(run=run._replace(status=jnp.where(settled, check.status, run.status)))
 
     def unsettled(newton: _Newton) -> jax.Array:
         return (newton.run.status == RUNNING) & (newton.run.steps < plan.max_steps)

@@ -6,30 +6,30 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from gradtx.core.algebra import Stage, chain
-from gradtx.core.calling import Form, compiled
+from gradtx.core.algebra import chain
 from gradtx.core.data import as_arguments, as_start
 from gradtx.core.label import Label
-from gradtx.core.leaves import Layout, is_narrow
+from gradtx.core.leaves import Layout, Leaves, is_narrow
+from gradtx.core.optimizer import Optimizer
 from gradtx.core.placement import device_count
 from gradtx.core.rule import Rule
-from gradtx.core.runner import Runner
 from gradtx.core.settings import Interval, Tree
-from gradtx.core.transformation import rule_of
+from gradtx.core.transformation import Stage, for_compiling, rule_of
 from gradtx.curvature.operator import Loss, scalar_loss
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import JoinedSpace, Space, Vector
 from gradtx.progress_bar import Bar
 from gradtx.proximal.penalty import Penalty, penalty_of
-from gradtx.second_order.levenberg_marquardt import levenberg_marquardt
+from gradtx.second_order.levenberg_marquardt import LevenbergMarquardt
 from gradtx.second_order.objective import Objective, Problem
 from gradtx.second_order.quasi_newton import bfgs, lbfgs
 from gradtx.solvers.bounds import admits_a_value, as_bounds
-from gradtx.solvers.implicit import Inputs, Output, differentiable
+from gradtx.solvers.implicit import Inputs, differentiable
 from gradtx.solvers.loop import DENSE_LIMIT, Plan, Run, solve
 from gradtx.solvers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
+from gradtx.staging.compiling import call_compiled, partition
+from gradtx.staging.tracing import Traced, trace
 
 
 class _Options(NamedTuple):
@@ -60,7 +60,7 @@ def minimize(
     Args:
         fun: returns a scalar, or with `has_aux` a scalar and anything else.
         params: the start: a tree of arrays, a number, or a list of numbers.
-        args: more arguments for `fun`. New values of the same shapes compile nothing.
+        args: more arguments for `fun`.
         method: any gradtx or Optax transformation. By default `bfgs()` for up to 500 parameters
             and `lbfgs()` beyond. When it stalls, Newton steps finish and check the run.
             The penalties of its proximal stages count as part of the loss.
@@ -118,91 +118,93 @@ def _call(
     options = options._replace(max_steps=_STEPS.check("max_steps", options.max_steps))
     params = as_start(params)
     args, bounds = as_arguments(args), as_bounds(bounds, params)
-    # The method's numbers are data too, so that a new penalty compiles nothing.
-    rule = None if method is None else rule_of(chain(method))
-    form, settings = Form.split(rule, float | jax.Array | np.ndarray)
-    result = compiled(_minimize, (fun,), (form, options))((params, args, bounds, settings))
+    layout = Layout(params)
+    trained = layout.place(layout.trainable)
+    rule = None if method is None else for_compiling(chain(method), trained).rule
+
+    def outputs(leaves: Leaves, *args: Any) -> tuple[Tree, Any]:
+        # Narrow parameters are solved for in float32 and rounded once, at the end.
+        out = fun(layout.place(leaves, layout.leaves), *args)
+        if options.has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+            raise TypeError("with has_aux=True the function must return a pair (loss, aux)")
+        main, aux = out if options.has_aux else (out, None)
+        return main if options.squares else scalar_loss(main), aux
+
+    with v.full_precision():
+        traced = trace(outputs, layout.types, *args)
+        # Only a function of the user's, such as `newton_cg`'s curvature, can want `args` again.
+        args = () if rule is None or partition(rule)[0].is_closed else args
+        result = call_compiled(_minimize, traced, rule, args, options, (trained, bounds))
 
     if result.history and not isinstance(result.steps, jax.core.Tracer):
         length = int(result.steps) + 1
         result = result._replace(history=jax.tree.map(lambda x: x[:length], result.history))
-    if len(jax.tree.leaves(result.params)) < len(jax.tree.leaves(params)):
-        # Only arrays can leave a compiled function. Put the other leaves back.
-        keep = lambda old, new: old if new is None else new
-        result = result._replace(params=jax.tree.map(keep, params, result.params))
-    return result
+    return result._replace(params=layout.place(result.params, layout.leaves))
 
 
 _STEPS = Interval(0, 2**31 - 1, integer=True)
 
 
-@v.precisely
-def _minimize(fun: Callable, method: Form, options: _Options, data: tuple) -> Result:
-    params, args, bounds, settings = data
+def _minimize(
+    fun: Traced, method: Rule | None, args: tuple, options: _Options, data: tuple
+) -> Result:
+    params, bounds = data
     given = Layout(params)
-    # Narrow parameters are solved for in float32 and rounded once, at the end.
-    space = Space(Layout(given.place(given.arrays, given.leaves)))
+    space = Space(Layout(given.place(given.arrays)))
     # The default methods know nothing of trees. On one array they compile and run sooner.
-    joined = method.fill(settings) is None and _can_join(space.point)
+    joined = method is None and _can_join(space.point)
     space = JoinedSpace(space.layout) if joined else space
     status = jnp.int32(RUNNING)
     if bounds:
-        spread = lambda x, bound: jnp.broadcast_to(bound, x.shape)
-        bounds = tuple(space.split(v.each(spread, given.arrays, side)) for side in bounds)
+        broadcast = lambda x, bound: jnp.broadcast_to(bound, x.shape)
+        bounds = tuple(space.split(v.each(broadcast, given.arrays, side)) for side in bounds)
         status = jnp.where(v.everywhere(admits_a_value, *bounds), status, BAD_BOUNDS)
-
-    def methods_space(start: Vector) -> Space:
-        return Space(Layout(start if joined else space.tree(start)))
-
-    def output(x: Vector) -> Tree:
-        out = fun(space.params(x), *args)
-        if options.has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
-            raise TypeError("with has_aux=True the function must return a pair (loss, aux)")
-        return out[0] if options.has_aux else out
-
     bar = Bar(options.max_steps) if options.progress else None
-
     reduce = _half_sum_of_squares if options.squares else scalar_loss
 
-    def penalty_in(inputs: Inputs) -> Penalty | None:
-        return penalty_of(method.fill(inputs.settings), methods_space(inputs.start), inputs.bounds)
+    def methods_space(inputs: Inputs) -> Space:
+        return Space(Layout(inputs.start if joined else space.tree(inputs.start)))
 
-    def run_on(output: Output, inputs: Inputs) -> Run:
-        at = methods_space(inputs.start)
-        of_params = lambda p: output(at.vector(p, "the parameters"))
-        objective = Objective(
-            at, lambda p: reduce(of_params(p)), Problem(inputs.args, inputs.bounds)
-        )
-        chosen = method.fill(inputs.settings)
-        plan = _plan(chosen, penalty_in(inputs), of_params, v.size(at.point), options, bar)
+    def output(inputs: Inputs, x: Vector) -> Tree:
+        return inputs.fun(space.join(x))[0]
+
+    def penalty_in(inputs: Inputs) -> Penalty | None:
+        return penalty_of(inputs.method, methods_space(inputs), inputs.bounds)
+
+    def run_on(inputs: Inputs) -> Run:
+        at = methods_space(inputs)
+        of_leaves = lambda leaves: output(inputs, at.split(leaves))
+        problem = Problem(inputs.args, inputs.bounds)
+        objective = Objective(at, lambda leaves: reduce(of_leaves(leaves)), problem)
+        plan = _plan(inputs.method, penalty_in(inputs), of_leaves, v.size(at.point), options, bar)
         return solve(objective, plan, inputs.status)
 
-    def loss_near(run: Run, output: Output, inputs: Inputs) -> Loss:
-        loss, penalty = lambda x: reduce(output(x)), penalty_in(inputs)
+    def loss_near(run: Run, inputs: Inputs) -> Loss:
+        loss, penalty = lambda x: reduce(output(inputs, x)), penalty_in(inputs)
         sizes = run.envelope_sizes
         return functools.partial(penalty.envelope, loss, sizes) if penalty and sizes else loss
 
-    inputs = Inputs(settings, bounds, space.point, args, status)
+    inputs = Inputs(fun, method, bounds, space.point, args, status)
     penalty = penalty_in(inputs)
-    run = differentiable(run_on, loss_near, output, inputs, bool(bounds and not penalty))
+    run = differentiable(run_on, loss_near, inputs, bool(bounds and not penalty))
     if bar:
         jax.debug.callback(bar.close, run.steps)
 
     solution, value = given.restore(space.join(run.best.x)), run.best.value
+    x = space.vector(solution, "the solution")
     if any(map(is_narrow, given.trainable)):
-        x = space.vector(solution, "the solution")
-        value = reduce(output(x)) + (penalty.value(x) if penalty else 0)
+        value = reduce(output(inputs, x)) + (penalty.value(x) if penalty else 0)
     history = None
     if run.values is not None:
         history = History(run.values, run.path and jax.vmap(space.tree)(run.path))
     return Result(
-        jax.tree.map(lambda x: x if isinstance(x, jax.Array) else None, solution),
+        given.pick(solution, "the solution"),
         value,
         run.status == CONVERGED,
         Label(run.status, STATUSES),
         run.steps,
         run.evaluations,
-        fun(solution, *args)[1] if options.has_aux else None,
+        fun(space.join(x))[1] if options.has_aux else None,
         history,
     )
 
@@ -227,12 +229,12 @@ def _plan(
     bar: Bar | None,
 ) -> Plan:
     small, steps = size <= DENSE_LIMIT, options.max_steps
-    default = levenberg_marquardt(residuals) if options.squares else bfgs() if small else lbfgs()
+    default = LevenbergMarquardt(residuals) if options.squares else bfgs() if small else lbfgs()
     if penalty or not chosen:
         # A short run is all the method's. A long one leaves room for Newton's method to take over.
         steps = min(steps, max(steps // (3 if small and not options.squares else 2), 200))
     return Plan(
-        method=Runner(chosen or rule_of(default)),
+        method=Optimizer(chosen or rule_of(default)),
         max_steps=options.max_steps,
         method_steps=steps,
         automatic=not chosen,

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from gradtx.core.calling import compiled
 from gradtx.core.data import as_arguments, as_start
 from gradtx.core.leaves import Layout
 from gradtx.core.numerics import norm
@@ -12,6 +11,8 @@ from gradtx.core.settings import Tree
 from gradtx.curvature.operator import jacobian_products
 from gradtx.linalg import vectors as v
 from gradtx.second_order.levenberg_marquardt import DENSE_PARAMETERS
+from gradtx.staging.compiling import call_compiled
+from gradtx.staging.tracing import Traced, trace
 
 
 def standard_errors(residuals: Callable, params: Tree, *, args: tuple = ()) -> Tree:
@@ -25,14 +26,17 @@ def standard_errors(residuals: Callable, params: Tree, *, args: tuple = ()) -> T
     >>> print(f"{gradtx.standard_errors(misfit, gradtx.least_squares(misfit, 0).params):.3f}")
     1.000
     """
-    return compiled(_standard_errors, (residuals,), ())((as_start(params), as_arguments(args)))
+    layout = Layout(as_start(params))
+    of_leaves = lambda leaves, *args: residuals(layout.restore(leaves), *args)
+    with v.full_precision():
+        traced = trace(of_leaves, layout.types, *as_arguments(args))
+        return layout.place(call_compiled(_standard_errors, traced, layout.trainable))
 
 
-@v.precisely
-def _standard_errors(residuals: Callable, data: tuple) -> Tree:
-    space = v.Space(Layout(data[0]))
+def _standard_errors(residuals: Traced, leaves: list) -> Tree:
+    space = v.Space(Layout(leaves))
     v.check_dense(n := v.size(space.point), DENSE_PARAMETERS, "standard_errors", "fewer")
-    flat = lambda x: v.outputs_as_vector(residuals(space.params(x), *data[1]))
+    flat = lambda x: v.outputs_as_vector(residuals(space.join(x)))
     values, push, _ = jacobian_products(flat, space.point)
     if v.size(values) <= n:
         raise ValueError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradtx.core.data import as_arrays, count_examples, is_number_list
 from gradtx.core.settings import COUNT, Interval, Tree
-from gradtx.training.loop import Pace
+from gradtx.training.loop import LoopOptions
 
 _LENGTH = Interval(0, 2**31 - 1, integer=True)
 
@@ -32,15 +32,15 @@ def as_batch(data: Tree) -> tuple:
     return jax.tree.map(place, arrays)
 
 
-class Feed(NamedTuple):
+class Batching(NamedTuple):
     data: tuple
     batch_size: int | None
     period: int  # Steps in an epoch.
     steps: int
 
-    def pace(self, evaluate_every: int | None, log_rows: int, log_params: bool) -> Pace:
+    def options(self, evaluate_every: int | None, log_rows: int, log_params: bool) -> LoopOptions:
         patience = min(max(2 * self.period, 10), 100)
-        return Pace(self.batch_size, evaluate_every, patience, log_rows, log_params)
+        return LoopOptions(self.batch_size, evaluate_every, patience, log_rows, log_params)
 
 
 def length(epochs: int | None, steps: int | None) -> tuple[int | None, int | None]:
@@ -51,16 +51,16 @@ def length(epochs: int | None, steps: int | None) -> tuple[int | None, int | Non
     return _LENGTH.check("epochs", 1 if epochs is None else epochs), None
 
 
-def feed(data: Tree, batch_size: int | None, epochs: int | None, steps: int | None) -> Feed:
+def batching(data: Tree, batch_size: int | None, epochs: int | None, steps: int | None) -> Batching:
     epochs, steps = length(epochs, steps)
     if type(data) is tuple and not data and steps is not None and batch_size is None:
-        return Feed((), None, 1, steps)
+        return Batching((), None, 1, steps)
     data = as_batch(data)
     count = count_examples(data)
     size = count if batch_size is None else min(COUNT.check("batch_size", batch_size), count)
     period = -(-count // size)
     total = steps if epochs is None else epochs * period
-    return Feed(data, size if size < count else None, period, _LENGTH.check("steps", total))
+    return Batching(data, size if size < count else None, period, _LENGTH.check("steps", total))
 
 
 def held_out_arrays(held_out: Tree) -> tuple | None:

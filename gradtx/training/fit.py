@@ -1,6 +1,7 @@
 """`fit`: a training loop that can be stopped and taken up again."""
 
 import itertools
+import operator
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -9,25 +10,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.calling import compiled
 from gradtx.core.data import as_start, count_examples
 from gradtx.core.numerics import all_finite
 from gradtx.core.settings import COUNT, Interval, Tree
-from gradtx.core.transformation import rule_of
+from gradtx.core.transformation import Stage, for_compiling, rule_of
 from gradtx.progress_bar import open_bar
-from gradtx.second_order.objective import recorded
-from gradtx.training.batching import Feed, as_batch, feed, held_out_arrays, is_stream, length
-from gradtx.training.loop import (
-    Log,
-    Pace,
-    Position,
-    Trainer,
-    begin,
-    check_noise,
-    ended_badly,
-    merge,
-    split,
+from gradtx.second_order.search import recorded
+from gradtx.staging.compiling import call_compiled, compiled
+from gradtx.training.batching import (
+    Batching,
+    as_batch,
+    batching,
+    held_out_arrays,
+    is_stream,
+    length,
 )
+from gradtx.training.loop import Log, LoopState, Trainer, begin, check_noise, ended_badly
+from gradtx.training.losses import Loss, merge, split
 
 SEED = Interval(0, 2**32, integer=True)
 _SECONDS_BETWEEN_REPORTS = 0.2
@@ -43,7 +42,7 @@ class _Report(NamedTuple):
     ended_badly: bool
 
 
-Chunk = tuple[Position, Log, _Report]
+type Chunk = tuple[LoopState, Log, _Report]
 
 
 class FitHistory(NamedTuple):
@@ -95,7 +94,7 @@ def fit(
     loss: Callable,
     params: Tree | Fit,
     data: Any,
-    tx: Any,
+    tx: Stage,
     *,
     batch_size: int | None = None,
     epochs: int | None = None,
@@ -144,7 +143,7 @@ def fit(
     stream = is_stream(data)
     if stream and batch_size is not None:
         raise ValueError("batch_size applies to arrays, and an iterable brings its own batches")
-    source = Feed((), None, 100, 0) if stream else feed(data, batch_size, epochs, steps)
+    source = Batching((), None, 100, 0) if stream else batching(data, batch_size, epochs, steps)
     held_out, earlier = held_out_arrays(held_out), params if isinstance(params, Fit) else None
     trained, others = split(earlier.params if earlier else as_start(params))
     if earlier and earlier.status == "diverged":
@@ -152,25 +151,33 @@ def fit(
             "this run diverged, so it cannot go on: start again with a lower rate. "
             "curvature.report(..., optimizer=(tx, state)) at the start gives the stable limit"
         )
+    user_loss, optimizer = Loss(loss, others), for_compiling(tx, trained)
     if earlier:
-        at = Position(trained, earlier.opt_state, earlier.model_state, *earlier.position)
+        at = LoopState(trained, earlier.opt_state, earlier.model_state, *earlier.position)
         opt_state = earlier.opt_state if opt_state is None else opt_state
     else:
         seed = SEED.check("seed", seed)
-        at = compiled(_begin, (), (tx,))((trained, model_state, np.uint32(seed)))
+        at = call_compiled(_begin, optimizer, (trained, model_state, np.uint32(seed)))
     if opt_state is not None:
         at = at._replace(opt_state=_without_record(opt_state))
-    check_noise(tx, at.opt_state, loss, stream or source.batch_size is not None)
+    check_noise(tx, at.opt_state, bool(user_loss.key_name), stream or source.batch_size is not None)
 
     every = COUNT.check(
         "evaluate_every", source.period if evaluate_every is None else evaluate_every
     )
-    pace = source.pace(every, 1 if stream else 64 if keep_params else 4096, keep_params)
-    run = compiled(_run, (loss,), (tx, pace))
+    options = source.options(every, 1 if stream else 64 if keep_params else 4096, keep_params)
+    evaluation = held_out and user_loss.for_evaluation(at.call(held_out), source.batch_size)
+    runs: dict[tuple, Callable] = {}  # An iterable's batches may differ in shape.
     report = _Report(*((earlier.steps, earlier.skipped) if earlier else (0, 0)), True, False, False)
 
-    def advance(at: Position, data: tuple, now: int, stop: int) -> Chunk:
-        at, log, numbers = run((at, others, data, held_out, stop))
+    def advance(at: LoopState, data: tuple, now: int, stop: int) -> Chunk:
+        inputs = at, data, held_out, np.int32(stop)
+        leaves, treedef = jax.tree.flatten(data)
+        if (types := (treedef, *map(jax.typeof, leaves))) not in runs:
+            losses = user_loss.for_training(at.call(data), source.batch_size)
+            trainer = Trainer(losses, evaluation or None, optimizer, options)
+            runs[types] = compiled(_run, trainer, example=inputs)
+        at, log, numbers = runs[types](inputs)
         report = _Report(*np.asarray(numbers).tolist())
         return at, jax.tree.map(lambda rows: np.asarray(rows)[: report.steps - now], log), report
 
@@ -178,10 +185,13 @@ def fit(
         batches = _batches(data, *length(epochs, steps))
         chunks, total = _over_stream(advance, at, report.steps, batches), steps
     else:
-        chunks, total = _over_arrays(advance, at, report.steps, source, pace.log_rows), source.steps
+        chunks, total = (
+            _over_arrays(advance, at, report.steps, source, options.log_rows),
+            source.steps,
+        )
 
     # One assignment commits each chunk, so an interrupt finds the position and its logs in step.
-    done: tuple[Position, tuple, _Report] = at, (), report
+    done: tuple[LoopState, tuple, _Report] = at, (), report
     status: Any = "finished"
     with open_bar(progress, total=total, unit="step") as bar:
         try:
@@ -205,7 +215,8 @@ def fit(
     if report.steps in history.held_out_steps[-1:] and held_out is not None:
         final = float(history.held_out[-1])
     elif held_out is not None:
-        final = float(compiled(_evaluate, (loss,), (tx, pace))((at, others, held_out)))
+        evaluation = user_loss.for_evaluation(at.call(held_out), 1)
+        final = float(call_compiled(operator.call, evaluation, at.call(held_out)))
     counts = report.steps, report.skipped
     return Fit(merge(at.params, others), *at[1:3], history, status, *counts, final, at[3:])
 
@@ -216,25 +227,19 @@ def _without_record(state: Tree) -> Tree:
     return state | {"search": record | {"value": record["value"] + jnp.inf}} if record else state
 
 
-def _begin(tx: Any, data: tuple) -> Position:
+def _begin(tx: Any, data: tuple) -> LoopState:
     return begin(tx, *data)
 
 
-def _run(loss: Callable, tx: Any, pace: Pace, data: tuple) -> tuple:
-    at, others, *rest = data
-    at, log = Trainer(loss, tx, pace, others).run(at, *rest)
+def _run(trainer: Trainer, inputs: tuple) -> tuple:
+    at, log = trainer.run(*inputs)
     finite = all_finite(jax.tree.leaves(at.params))
     # One array, because each costs a transfer.
     return at, log, jnp.stack([at.steps, at.skipped, finite, at.diverged, ended_badly(at)])
 
 
-def _evaluate(loss: Callable, tx: Any, pace: Pace, data: tuple) -> jax.Array:
-    at, others, held_out = data
-    return Trainer(loss, tx, pace._replace(batch_size=1), others).evaluate(at, held_out)
-
-
 def _over_arrays(
-    advance: Callable, at: Position, now: int, source: Feed, most: int
+    advance: Callable, at: LoopState, now: int, source: Batching, most: int
 ) -> Iterator[Chunk]:
     """Chunks of steps, each about as long as the wait between two reports."""
     size, end = 1, now + source.steps
@@ -265,7 +270,7 @@ def _batches(data: Any, epochs: int | None, steps: int | None) -> Iterator[tuple
 
 
 def _over_stream(
-    advance: Callable, at: Position, first: int, batches: Iterator[tuple]
+    advance: Callable, at: LoopState, first: int, batches: Iterator[tuple]
 ) -> Iterator[Chunk]:
     for now, batch in enumerate(batches, first):
         at, log, report = advance(at, batch, now, now + 1)

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.numerics import scramble
+from gradtx.core.numerics import hash_bits
 
 
 def shuffled(places: jax.Array, count: int, seed: jax.Array) -> jax.Array:
@@ -19,7 +19,7 @@ def shuffled(places: jax.Array, count: int, seed: jax.Array) -> jax.Array:
     def permute(index: jax.Array) -> jax.Array:
         left, right = index // side, index % side
         for turn in range(6):
-            left, right = right, (left + scramble(right + turn * side, seed) % side) % side
+            left, right = right, (left + hash_bits(right + turn * side, seed) % side) % side
         return left * side + right
 
     def again(carry: tuple) -> tuple:

@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.calling import compiled
 from gradtx.core.data import as_start
-from gradtx.core.settings import COUNT, Tree
-from gradtx.curvature.operator import equations
+from gradtx.core.leaves import strong
+from gradtx.core.settings import COUNT, Tree, signature
 from gradtx.progress_bar import open_bar
-from gradtx.training.batching import feed, held_out_arrays, is_stream
-from gradtx.training.loop import Pace, Trainer, begin, check_noise, ended_badly, split
+from gradtx.staging.compiling import call_compiled
+from gradtx.staging.tracing import equations
+from gradtx.training.batching import batching, held_out_arrays, is_stream
+from gradtx.training.loop import Trainer, begin, check_noise, ended_badly
+from gradtx.training.losses import Call, Loss, split
 from gradtx.training.ranking import Sweep, Trial
 
 _HOST_MEMORY = 2**31
@@ -62,15 +64,33 @@ def sweep(
     """
     if is_stream(data):
         raise TypeError("sweep needs arrays, since every run must see the same examples")
-    source, held_out = feed(data, batch_size, epochs, steps), held_out_arrays(held_out)
-    pace, seeds = source.pace(None, max(source.steps, 1), keep_params), COUNT.check("seeds", seeds)
+    source, held_out = batching(data, batch_size, epochs, steps), held_out_arrays(held_out)
+    options, seeds = (
+        source.options(None, max(source.steps, 1), keep_params),
+        COUNT.check("seeds", seeds),
+    )
     makes_params = (
         inspect.isroutine(params)
         or isinstance(params, functools.partial)
         or hasattr(params, "lower")
     )
-    initial, start = (params, None) if makes_params else (None, as_start(params))
-    shared = start, model_state, source.data, held_out, source.steps
+    model_state, evaluated = jax.tree.map(strong, model_state), held_out or source.data
+
+    def prepare(params: Tree) -> tuple[Tree, Trainer]:
+        trained, others = split(params)
+        user_loss, example = (
+            Loss(loss, others),
+            Call(trained, model_state, np.uint32(0), np.int32(0), ()),
+        )
+        losses = user_loss.for_training(example._replace(data=source.data), source.batch_size)
+        evaluation = user_loss.for_evaluation(example._replace(data=evaluated), source.batch_size)
+        return trained, Trainer(losses, evaluation, None, options, vectorized=True)
+
+    start, trainer = (
+        (None, lambda key: prepare(params(key))) if makes_params else prepare(as_start(params))
+    )
+    has_key = bool(Loss(loss, None).key_name)
+    shared = start, model_state, source.data, evaluated, np.int32(source.steps)
     if memory is None:
         device = jax.local_devices()[0].memory_stats() or {}
         memory = device["bytes_limit"] // 2 if "bytes_limit" in device else _HOST_MEMORY
@@ -85,11 +105,10 @@ def sweep(
         points = [point for point, _ in group]
         varied = [key for key in grids[name] if key not in dict(fixed)]
         columns = {key: np.repeat([float(p[key]) for p in points], seeds) for key in varied}
-        run = compiled(_run_all, (loss, factories[name], initial), (fixed, pace, memory, seeds))
+        factory = functools.partial(factories[name], **dict(fixed)) if fixed else factories[name]
         runs = columns, np.tile(np.arange(seeds, dtype="u4"), len(points))
-        outcomes = jax.tree.map(
-            lambda x: np.asarray(x).reshape(-1, seeds, *x.shape[1:]), run((runs, shared))
-        )
+        outcomes = call_compiled(_run_all, trainer, factory, has_key, memory, seeds, (runs, shared))
+        outcomes = jax.tree.map(lambda x: np.asarray(x).reshape(-1, seeds, *x.shape[1:]), outcomes)
         for index, (point, tx) in enumerate(group):
             final, diverged, curves, paths = jax.tree.map(lambda x, i=index: x[i], outcomes)
             failed = bool(diverged.any() or not np.isfinite(final).all())
@@ -116,7 +135,7 @@ def _grid_for(name: str, factory: Callable, grid: Any, names: Mapping) -> dict[s
     if isinstance(grid, Mapping) and grid.keys() == names.keys():
         grid = grid[name]
     if not isinstance(grid, Mapping):
-        grid = {next(iter(inspect.signature(factory).parameters)): grid}
+        grid = {next(iter(signature(factory).parameters)): grid}
     as_list = lambda x: (
         list(x) if isinstance(x, list | tuple | range) else np.atleast_1d(x).tolist()
     )
@@ -128,7 +147,7 @@ def _grid_for(name: str, factory: Callable, grid: Any, names: Mapping) -> dict[s
 
 def _groups(factory: Callable, grid: dict[str, list]) -> list[tuple[tuple, list[tuple]]]:
     """The grid's points and their optimizers, grouped by the settings that cannot be traced."""
-    parameters = inspect.signature(factory).parameters
+    parameters = signature(factory).parameters
 
     def is_real(key: str, value: Any) -> bool:
         counts = key in parameters and type(parameters[key].default) is int
@@ -145,33 +164,31 @@ def _groups(factory: Callable, grid: dict[str, list]) -> list[tuple[tuple, list[
 
 
 def _run_all(
-    loss: Callable,
+    trainer: Trainer | Callable,
     factory: Callable,
-    initial: Callable | None,
-    fixed: tuple,
-    pace: Pace,
+    has_key: bool,
     memory: int,
     seeds: int,
     data: tuple,
 ) -> tuple:
-    runs, (start, model_state, train, held_out, steps) = data
+    """With no start in `data`, `trainer` makes a start and a trainer from a random key."""
+    runs, (start, model_state, train, evaluated, steps) = data
 
     @jax.jit
     def run_one(run: tuple) -> tuple:
         # Runs that are known to share their seed shuffle and gather each batch once for all.
         settings, seed = run[0], run[1] if seeds > 1 else np.uint32(0)
-        tx = factory(**settings, **dict(fixed))
-        trained, others = split(start if initial is None else initial(jax.random.key(seed)))
+        tx = factory(**settings)
+        trained, own = trainer(jax.random.key(seed)) if callable(trainer) else (start, trainer)
         at = begin(tx, trained, model_state, seed)
-        check_noise(tx, at.opt_state, loss, pace.batch_size is not None)
-        trainer = Trainer(loss, tx, pace, others, vectorized=True)
-        at, log = trainer.run(at, train, None, steps)
+        check_noise(tx, at.opt_state, has_key, own.options.batch_size is not None)
+        at, log = own._replace(tx=tx).run(at, train, None, steps)
         path = None
-        if pace.log_params:
+        if own.options.log_params:
             path = jax.tree.map(
                 lambda x, rows: jnp.concatenate([x[None], rows]), trained, log.params
             )
-        return trainer.evaluate(at, held_out or train), ended_badly(at), log.loss, path
+        return own.evaluation(at.call(evaluated)), ended_badly(at), log.loss, path
 
     # No run holds more than all of its intermediate values together, and most hold far less.
     traced = jax.make_jaxpr(run_one)(jax.tree.map(lambda x: x[0], runs))

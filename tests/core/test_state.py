@@ -63,21 +63,16 @@ def test_equality_follows_settings():
     assert pickle.loads(pickle.dumps(masked)) == masked != gx.adamw(1, mask={"w": True, "b": True})
 
 
-def test_new_rates_and_schedules_compile_nothing():
-    traces = []
-
-    def spy(x):
-        traces.append(x)
-        return x
-
-    plain_python = lambda count: 0.5 if count < 1 else 0.0
+def test_new_rates_and_schedules_compile_nothing(compilations):
+    ones, plain_python = jnp.ones(2), lambda count: 0.5 if count < 1 else 0.0
     for rates in (0.1, 1, np.float64(3)), (plain_python, lambda count: 0.25):
-        traces.clear()
         for rate in rates:
-            tx = gx.chain(gx.leafwise(spy), gx.adam(rate))
-            update, _ = tx.update(jnp.ones(2), tx.init(jnp.ones(2)))
+            tx = gx.chain(gx.leafwise(jnp.tanh), gx.adam(rate))
+            state = tx.init(ones)
+            compilations.clear()
+            update, _ = tx.update(ones, state)
+            assert rate is rates[0] or not compilations
             np.testing.assert_allclose(update, -(rate(0) if callable(rate) else rate), rtol=1e-6)
-        assert len(traces) == 1
 
 
 @pytest.mark.parametrize("tx", [gx.sgd(0.5), gx.adam(0.5), gx.chain(optax.adam(0.5))])

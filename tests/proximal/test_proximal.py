@@ -107,10 +107,10 @@ def test_what_would_be_wrong_is_refused(stages, message):
         tx.update(params, tx.init(params), params)
 
 
-def test_lasso_path_on_unscaled_data_compiles_once(dtype):
+def test_lasso_path_on_unscaled_data_compiles_once(dtype, compilations):
     x, y = load_breast_cancer(return_X_y=True)
-    x, y, traces = x - x.mean(0), y - y.mean(), []
-    loss = lambda w: traces.append(1) or squares(w, x, y)
+    x, y = x - x.mean(0), y - y.mean()
+    loss = lambda w: squares(w, x, y)
     counts = []
     for strength in 1.0, 1e-2, 1e-3, 1e3:
         result = gx.minimize(loss, np.zeros(30), method=gx.proximal_gradient(gx.prox_l1(strength)))
@@ -121,7 +121,7 @@ def test_lasso_path_on_unscaled_data_compiles_once(dtype):
             rel=10 * float(np.finfo(dtype).eps),
         )
         np.testing.assert_array_equal(result.params == 0, expected == 0)
-        counts.append(len(traces))
+        counts.append(len(compilations))
     assert len(set(counts)) == 1
 
 

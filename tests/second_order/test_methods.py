@@ -166,12 +166,11 @@ def test_bad_use_is_explained_and_nan_is_visible(tx):
     assert np.isnan(update).all()
 
 
-def test_eager_steps_compile_once_and_see_new_data():
+def test_eager_steps_compile_once_and_see_new_data(compilations):
     class Loss:
-        centre, traces = 1.0, 0
+        centre = 1.0
 
         def at(self, x):
-            Loss.traces += 1
             return ((x - self.centre) ** 2).sum()
 
     loss, tx, x = Loss(), gx.newton(), jnp.zeros(2)
@@ -179,10 +178,10 @@ def test_eager_steps_compile_once_and_see_new_data():
     for centre in 1.0, 5.0:
         loss.centre = centre
         for count in range(4):
-            before = Loss.traces
+            compilations.clear()
             update, state = tx.update(2 * (x - loss.centre), state, x, value_fn=loss.at)
             x += update
-            assert (Loss.traces == before) == (count > 0)
+            assert not compilations or (centre, count) == (1.0, 0)
         assert_allclose(x, loss.centre)
 
 
@@ -220,7 +219,7 @@ def test_trains_linen_and_nnx(tx):
 
 
 def test_weight_decay_before_a_search_is_refused():
-    tx = gx.chain(gx.add_decayed_weights(0.1), gx.newton())
+    tx = gx.chain(gx.add_decayed_weights(0.1), gx.lbfgs())
     with pytest.raises(ValueError, match="add the penalty to the loss"):
         tx.update(1.0, tx.init(1.0), 1.0, value_fn=jnp.cosh)
 
@@ -233,3 +232,15 @@ def test_no_method_hops_round_its_minimum(method):
         return jax.lax.scan(advance, (jnp.float32(3), method().init(3.0)), length=40)[1][25:]
 
     assert not jax.vmap(later_costs)(jnp.linspace(0.1, 10, 300)).any()
+
+
+@pytest.mark.parametrize(("rows", "uses"), [(10, 1), (2_000_000, 0)])
+def test_dense_hessians_come_from_jax_hessian_where_memory_allows(rows, uses, monkeypatch):
+    calls, hessian = [], jax.hessian
+    monkeypatch.setattr(jax, "hessian", lambda fn: calls.append(1) or hessian(fn))
+    x, grid = jnp.ones(7), jnp.linspace(0, 1, rows)
+    loss = lambda x: (x**3).sum() + jnp.sin(x.sum() * grid).mean()
+    expected = 6 * np.eye(7) - (grid**2 * jnp.sin(7 * grid)).mean()
+    assert_allclose(gx.curvature.hessian(loss, x), expected, 1e-3)
+    jax.eval_shape(step_on(loss, gx.newton()), x, gx.newton().init(x))
+    assert len(calls) == 2 * uses

@@ -3,7 +3,6 @@
 import functools
 import types
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -168,22 +167,20 @@ def test_starts_as_people_type_them():
     assert "status: converged" in repr(result)
 
 
-def test_new_args_compile_nothing_and_new_closed_over_values_count():
-    chex.clear_trace_counter()
-    traces, centre = [], np.array([1.0])
+def test_new_args_compile_nothing_and_new_closed_over_values_count(compilations):
+    centre = np.array([1.0])
 
     def loss(x, shift, name):
-        traces.append(name)
         return ((x - centre - shift) ** 2).sum()
 
     assert gx.minimize(loss, 0, args=(1.0, "a")).params == pytest.approx(2)
-    traces.clear()
+    compilations.clear()
     assert gx.minimize(loss, 3, args=(2.0, "a")).params == pytest.approx(3)
-    assert not traces
     centre = np.array([5.0])
     assert gx.minimize(loss, 3, args=(2.0, "a")).params == pytest.approx(7)
     centre[0] = 6
     assert gx.minimize(loss, 3, args=(2.0, "a")).params == pytest.approx(8)
+    assert not compilations
 
 
 def test_objects_that_change_in_place_count():

@@ -1,0 +1,69 @@
+"""What it takes to write a rule of your own. The built-in rules are written with the same names."""
+
+from gradtx.core.algebra import Identity, Wrapper
+from gradtx.core.buffers import Buffer, Shared
+from gradtx.core.gain import Gain
+from gradtx.core.leaves import Layout, Leaves, map_leaves
+from gradtx.core.numerics import average, average_rms, norm, rms, total
+from gradtx.core.rule import Buffers, Context, Declared, Part, Rule
+from gradtx.core.settings import (
+    Count,
+    Decay,
+    DecayPair,
+    Fraction,
+    Limit,
+    Mask,
+    NonNegative,
+    OptionalDecay,
+    OptionalRate,
+    Positive,
+    Rate,
+    Real,
+    Setting,
+    complement,
+    derive,
+)
+from gradtx.core.transformation import rule_of
+from gradtx.extend.contract import check
+from gradtx.matrix.views import Axes, Choices, matrix_axes
+
+__all__ = [
+    "Axes",
+    "Buffer",
+    "Buffers",
+    "Choices",
+    "Context",
+    "Count",
+    "Decay",
+    "DecayPair",
+    "Declared",
+    "Fraction",
+    "Gain",
+    "Identity",
+    "Layout",
+    "Leaves",
+    "Limit",
+    "Mask",
+    "NonNegative",
+    "OptionalDecay",
+    "OptionalRate",
+    "Part",
+    "Positive",
+    "Rate",
+    "Real",
+    "Rule",
+    "Setting",
+    "Shared",
+    "Wrapper",
+    "average",
+    "average_rms",
+    "check",
+    "complement",
+    "derive",
+    "map_leaves",
+    "matrix_axes",
+    "norm",
+    "rms",
+    "rule_of",
+    "total",
+]

@@ -1,0 +1,1 @@
+"""Compiles calls on users' functions, keyed on what JAX traces."""

@@ -1,0 +1,241 @@
+"""Splits a function, as JAX traces it now, into a program and the data that it reads."""
+
+import contextlib
+import dataclasses
+import enum
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+
+_ARRAYS = jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct
+_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+
+
+class _Instruction(NamedTuple):
+    primitive: Primitive
+    params: dict
+    context: Any
+    operands: tuple[int, ...]  # Positions in the list of values, to which each result is added.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What a function computes, whatever its data. Equal programs can share a compilation."""
+
+    key: Hashable
+    # Arrays within a loop or a derivative rule cannot become arguments, and are part of the key.
+    holds_arrays: bool = dataclasses.field(compare=False)
+    steps: Sequence = dataclasses.field(compare=False)  # An instruction, literal or input's dtype.
+    outputs: Any = dataclasses.field(compare=False)  # A tree of positions.
+
+    def run(self, inputs: Iterator) -> Any:
+        values: list = []
+        for step in self.steps:
+            if isinstance(step, _Instruction):
+                operands = (values[at] for at in step.operands)
+                params = step.primitive.get_bind_params(step.params)
+                with step.context.manager:
+                    results = step.primitive.bind(*operands, **params)
+                values += results if step.primitive.multiple_results else [results]
+            elif isinstance(step, Literal):
+                values.append(step.val)
+            else:
+                value = next(inputs)
+                is_ready = isinstance(value, jax.Array) and value.dtype == step
+                values.append(value if is_ready else jnp.asarray(value, step))
+        return jax.tree.map(values.__getitem__, self.outputs)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """A function of one tree of arrays. As a pytree, its leaves are its program and its data."""
+
+    program: Program
+    data: list
+
+    def __call__(self, argument: Any) -> Any:
+        return self.program.run(iter([*jax.tree.leaves(argument), *self.data]))
+
+
+def is_data(leaf: Any) -> bool:
+    return isinstance(leaf, _ARRAYS | int | float | complex) and not isinstance(
+        leaf, bool | enum.Enum
+    )
+
+
+def trace(fn: Callable, example: Any, *args: Any, order: int = 2) -> Traced:
+    """`x -> fn(x, *args)` as it acts now, for a tree `x` of arrays that are like `example`.
+
+    The numbers in `args`, and the arrays and floats that `fn` reads, are the result's data.
+    Custom derivative rules count up to this `order`, by default the Hessian's.
+    """
+    leaves, treedef = jax.tree.flatten(args)
+
+    def call(x: Any, numbers: list) -> Any:
+        traced = iter(numbers)
+        return fn(x, *treedef.unflatten(next(traced) if is_data(a) else a for a in leaves))
+
+    numbers = list(filter(is_data, leaves))
+    jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(example, numbers)
+    reader = _Reader(order)
+    program = reader.read(jaxpr, jax.tree.structure(shapes))
+    # JAX reuses its float32 copy of a NumPy array for as long as anything holds that copy, even
+    # after the array has changed. So nothing here may hold it, not even a call in flight.
+    data = [np.array(x) if isinstance(x, np.ndarray) else x for x in numbers + reader.constants]
+    return Traced(program, data)
+
+
+class _Reader:
+    """Numbers a jaxpr's values in order of use, and takes its constants out."""
+
+    def __init__(self, order: int) -> None:
+        self.order, self.holds_arrays = order, False
+        self.constants: list = []
+        self._steps: list = []
+        self._key: list = []
+        self._size = 0
+
+    def read(self, jaxpr: Jaxpr, treedef: Any = None) -> Program:
+        inputs = [self._add(var.aval.dtype, var.aval)[0] for var in jaxpr.invars]
+        outputs = self._inline(jaxpr, inputs)
+        key = tuple(self._key), tuple(outputs), treedef
+        return Program(key, self.holds_arrays, self._steps, treedef and treedef.unflatten(outputs))
+
+    def _add(self, step: Any, key: Hashable, results: int = 1) -> range:
+        self._steps.append(step)
+        self._key.append(key)
+        self._size += results
+        return range(self._size - results, self._size)
+
+    def _constant(self, value: Any, aval: Any) -> int:
+        self.constants.append(value)
+        return self._add(aval.dtype, aval)[0]
+
+    def _inline(self, jaxpr: Jaxpr, inputs: Sequence[int]) -> list[int]:
+        positions = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
+            positions[var] = self._constant(value, var.aval)
+
+        def position(atom: Any, primitive: str = "") -> int:
+            if not isinstance(atom, Literal):
+                return positions[atom]
+            # XLA turns a power with a known exponent into products and roots.
+            if atom.aval.dtype == _float() and primitive != "pow":
+                return self._constant(float(atom.val), atom.aval)
+            return self._add(atom, (atom.aval, _digest(atom.val)))[0]
+
+        for eqn in jaxpr.eqns:
+            operands = tuple(position(atom, eqn.primitive.name) for atom in eqn.invars)
+            if _hides_constants(eqn):
+                results: Sequence[int] = self._inline(eqn.params["jaxpr"], operands)
+            else:
+                params = [(k, self._param(x)) for k, x in eqn.params.items() if k not in _RULES]
+                key = eqn.primitive, operands, eqn.ctx, self._derivative(eqn), *params
+                step = _Instruction(eqn.primitive, eqn.params, eqn.ctx, operands)
+                results = self._add(step, key, len(eqn.outvars))
+            positions.update(zip(eqn.outvars, results, strict=True))
+        return [position(atom) for atom in jaxpr.outvars]
+
+    def _param(self, value: Any) -> Hashable:
+        if isinstance(value, Jaxpr):
+            return self._nested(value, self.order)
+        if type(value) is list or isinstance(value, tuple):
+            return type(value), *map(self._param, value)
+        return hashable(value)
+
+    def _nested(self, jaxpr: Jaxpr, order: int) -> Hashable:
+        known = _nested_keys.setdefault(jaxpr, {})
+        if order not in known:
+            reader = _Reader(order)
+            key = reader.read(jaxpr).key, *map(_digest, reader.constants)
+            has_arrays = any(type(x) is not float for x in reader.constants)
+            known[order] = key, reader.holds_arrays or has_arrays
+        self.holds_arrays |= known[order][1]
+        return known[order][0]
+
+    def _derivative(self, eqn: JaxprEqn) -> Hashable:
+        """A custom derivative rule is a closure that the trace does not show, so trace it too."""
+        rules = tuple(eqn.params[name] for name in eqn.params if name in _RULES)
+        if not rules or not self.order:
+            return None
+        # A rule may refuse to run, in any way, for inputs that nobody will differentiate.
+        with contextlib.suppress(Exception):
+            return self._nested(_trace_rule(eqn), self.order - 1)
+        return rules
+
+
+# A jitted function, such as most of `jax.numpy`, brings the same jaxpr to every trace.
+_nested_keys: weakref.WeakKeyDictionary[Jaxpr, dict] = weakref.WeakKeyDictionary()
+
+
+def _trace_rule(eqn: JaxprEqn) -> Jaxpr:
+    fixed = eqn.params["num_consts"]
+    if rule := eqn.params.get("jvp_jaxpr_fun"):
+        is_zero = [
+            eqn.params["symbolic_zeros"] and not jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+            for atom in eqn.invars[fixed:]
+        ]
+        return ClosedJaxpr(*rule.call_wrapped(*is_zero)[:2])
+
+    def pull_back(*inputs: jax.Array) -> tuple:
+        def call(*args: jax.Array) -> list:
+            params = eqn.primitive.get_bind_params(eqn.params)
+            results = eqn.primitive.bind(*inputs[:fixed], *args, **params)
+            return [x for x in results if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+        outputs, pull = jax.vjp(call, *inputs[fixed:])
+        return pull(outputs)
+
+    return jax.make_jaxpr(pull_back)(*(atom.aval for atom in eqn.invars))
+
+
+def _hides_constants(eqn: JaxprEqn) -> bool:
+    """Whether this calls a jitted function that closes over arrays."""
+    if eqn.primitive.name != "jit":
+        return False
+    return bool(eqn.params["jaxpr"].consts) or any(map(_hides_constants, eqn.params["jaxpr"].eqns))
+
+
+def _float() -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def _digest(value: Any) -> bytes:
+    if jnp.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    content = np.asarray(value).tobytes()
+    return content if len(content) <= 32 else hashlib.blake2b(content).digest()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Identity:
+    """Keeps its object alive, so that no other can take over the address."""
+
+    address: int
+    value: Any = dataclasses.field(compare=False)
+
+
+def hashable(value: Any) -> Hashable:
+    """Compare arrays by content, and what has no hash by identity."""
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+        return value.shape, value.dtype, _digest(value)
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(id(value), value)
+    return value
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every operation of a traced function, those in its loops and calls included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
