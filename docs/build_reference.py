@@ -1,5 +1,6 @@
 """Writes `reference.md` from the docstrings: `python docs/build_reference.py`."""
 
+import functools
 import inspect
 import itertools
 import re
@@ -13,6 +14,7 @@ PAGE = Path(__file__).with_name("reference.md")
 SECTIONS = {
     "core": "The algebra",
     "first_order": "First order",
+    "recipes": "Optimizers on the public protocol",
     "matrix": "Matrices",
     "second_order": "Second order",
     "proximal": "Penalties and projections",
@@ -21,14 +23,16 @@ SECTIONS = {
     "curvature": "Curvature",
     "problems": "Problems",
     "plot": "Plots",
+    "extend": "Writing a rule",
 }
 
 
 def public():
     """Every public name, with what it names."""
-    for module in gradtx, gradtx.curvature, gradtx.problems, gradtx.plot:
+    for module in gradtx, gradtx.curvature, gradtx.problems, gradtx.plot, gradtx.extend:
         for name in module.__all__:
-            if not inspect.ismodule(item := getattr(module, name)):
+            item = getattr(module, name)
+            if inspect.isfunction(item) or inspect.isclass(item):
                 yield f"{module.__name__}.{name}".removeprefix("gradtx."), item
 
 
@@ -36,7 +40,7 @@ def as_markdown(paragraph):
     head, _, rest = paragraph.partition("\n")
     if head.startswith(">>>"):
         return f"```python\n{paragraph}\n```"
-    if head in ("Args:", "Attributes:"):
+    if head in ("Args:", "Attributes:", "Checks:"):
         return re.sub(r"(?m)^(\w+):", r"- `\1`:", textwrap.dedent(rest))
     return paragraph
 
@@ -50,11 +54,30 @@ def entry(name, item):
         result = inspect.signature(item).return_annotation
         if hasattr(result, "_fields") and not issubclass(result, gradtx.Transformation):
             parts[-1] += f" → `{result.__name__}({', '.join(result._fields)})`"
-    return "\n\n".join([*parts, *map(as_markdown, inspect.getdoc(item).split("\n\n"))])
+    paragraphs = list(map(as_markdown, inspect.getdoc(item).split("\n\n")))
+    if inspect.isclass(item) and name.startswith("extend."):
+        paragraphs.append("\n".join(members(item)))
+    return "\n\n".join(filter(None, parts + paragraphs))
+
+
+def members(cls):
+    """A line for each documented method and property of a class."""
+    for name, member in vars(cls).items():
+        is_code = inspect.isfunction(member) or isinstance(
+            member, property | functools.cached_property
+        )
+        if is_code and member.__doc__ and not name.startswith("_"):
+            if inspect.isfunction(member):
+                name += f"({', '.join(list(inspect.signature(member).parameters)[1:])})"
+            yield f"- `{name}`: {' '.join(member.__doc__.split())}"
 
 
 def reference():
-    package = lambda pair: list(SECTIONS).index(pair[1].__module__.split(".")[1])
+    def package(pair):
+        name, item = pair
+        folder = name.split(".")[0] if "." in name else item.__module__.split(".")[1]
+        return list(SECTIONS).index(folder)
+
     contents, body = [], []
     for index, group in itertools.groupby(sorted(public(), key=package), package):
         title, items = list(SECTIONS.values())[index], list(group)

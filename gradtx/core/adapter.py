@@ -46,7 +46,7 @@ class Adapter(Rule):
         if extras.get("grad") is not None:
             extras["grad"] = layout.place([widen(x) for x in layout.pick(extras["grad"], "grad")])
 
-        state = buffers["optax"] if buffers else jax.eval_shape(self.pair_init, params)
+        state = buffers["optax"] if buffers else self.pair_init(params)
         given = layout.place(inputs), state, params if context.has_params else None
         outputs, state = self.pair_update(*given, **accepted_by(self.pair_update, extras))
         return layout.pick(outputs, "an Optax stage's output"), dict.fromkeys(buffers, state)

@@ -50,7 +50,8 @@ class Buffer:
             )
 
         arrays = map(create_one, layout.trainable, self.axes or [()] * len(layout.active))
-        # Flax copies a parameter's sharding onto all that mirrors it, and a reduced axis cannot shard.
+        # Flax copies a parameter's sharding onto all that mirrors it, which a reduced axis cannot
+        # take.
         return layout.place(list(arrays)) if self.axes is None else layout.by_path(arrays)
 
     def read(self, stored: Tree, layout: Layout, key: str) -> Leaves:

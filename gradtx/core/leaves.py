@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.settings import Scalar, Selector, Tree
-from gradtx.staging.compiling import all_concrete
+from gradtx.core.settings import Scalar, Selection, Selector, Tree
+from gradtx.staging.compiling import all_concrete, is_fixed
 
 type Leaves = list[jax.Array]
 
@@ -82,13 +82,20 @@ def zero_stack(leaf: jax.Array, count: int, dtype: Any = None) -> jax.Array:
     return full_like(jnp.broadcast_to(leaf, (count, *leaf.shape)), 0, dtype)
 
 
-def map_leaves(fn: Callable, trees: Iterable[Iterable], settings: Iterable[Scalar] = ()) -> Leaves:
+def map_leaves(fn: Callable, trees: Iterable[Iterable], settings: Iterable = ()) -> Leaves:
     """`fn(*leaves, *settings)` at each position of some lists, in each leaf's own precision.
 
     >>> print(*gradtx.extend.map_leaves(jnp.multiply, [[jnp.ones(2), jnp.ones(1)]], [0.5]))
     [0.5 0.5] [0.5]
     """
+    trees, settings = list(map(list, trees)), list(settings)
+    is_traceable = not any(isinstance(x, int) for x in jax.tree.leaves((trees, settings)))
+    if is_traceable and is_fixed(fn) and all_concrete((trees, settings)):
+        return _map_leaves_compiled(fn, trees, settings)  # Outside `jit`, one call for all leaves.
+    return _map_leaves(fn, trees, settings)
 
+
+def _map_leaves(fn: Callable, trees: list, settings: list) -> Leaves:
     @functools.cache
     def converted(dtype: np.dtype) -> list:
         is_float = lambda x: hasattr(x, "dtype") and x.dtype.kind == "f"
@@ -97,14 +104,16 @@ def map_leaves(fn: Callable, trees: Iterable[Iterable], settings: Iterable[Scala
     return [fn(*leaves, *converted(leaves[0].dtype)) for leaves in zip(*trees, strict=True)]
 
 
-def keyed(tree: Tree) -> dict[tuple, Any]:
+_map_leaves_compiled = jax.jit(_map_leaves, static_argnums=0)
+
+
+def _keyed(tree: Tree) -> dict[tuple, Any]:
     """Each leaf by its path, less the box that Flax puts round a parameter in some trees."""
     box = jax.tree_util.GetAttrKey("value")
 
     def names(path: tuple) -> tuple:
-        keys = (getattr(key, "key", key) for key in (path[:-1] if path[-1:] == (box,) else path))
-        parts = (key if type(key) is tuple else [str(key).strip(".[]")] for key in keys)
-        return tuple(str(name) for part in parts for name in part)
+        keys = path[:-1] if path[-1:] == (box,) else path
+        return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
     return {names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_none)}
 
@@ -144,13 +153,15 @@ class Layout:
         """A value for each trainable leaf, from a prefix tree or a function that returns one."""
         if callable(choice):
             choice = Selector.check(what, choice)(self.treedef.unflatten(self.leaves))
+        if isinstance(choice, Selection):
+            choice = choice.treedef.unflatten(choice.leaves)
         if type(choice) is list and self.treedef.num_nodes == 1:
             choice = np.asarray(choice)
-        given = keyed(choice)
+        given = _keyed(choice)
         if list(given) == [()]:
             return [given[()]] * len(self.active)
         prefixes = lambda path: (path[:end] for end in range(len(path), -1, -1))
-        every = keyed(self.treedef.unflatten(self.leaves))
+        every = _keyed(self.treedef.unflatten(self.leaves))
         found = [next(filter(given.__contains__, prefixes(path)), None) for path in self._paths]
         if None in found or given.keys() - {prefix for path in every for prefix in prefixes(path)}:
             raise ValueError(
@@ -187,6 +198,7 @@ class Layout:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each trainable leaf."""
         return [np.shape(leaf) for leaf in self.trainable]
 
     @property
@@ -198,7 +210,7 @@ class Layout:
 
     @functools.cached_property
     def _paths(self) -> list[tuple]:
-        paths = list(keyed(self.treedef.unflatten(range(len(self.leaves)))))
+        paths = list(_keyed(self.treedef.unflatten(range(len(self.leaves)))))
         return [paths[i] for i in self.active]
 
     @property

@@ -38,7 +38,7 @@ def _sqrt_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
 
 
-def average(mean: jax.Array, x: jax.Array, weight: Scalar) -> jax.Array:
+def average(mean: jax.Array, x: Scalar, weight: Scalar) -> jax.Array:
     """`(1 - weight) * mean + weight * x`, without rounding `1 - weight`, which would bias it.
 
     >>> gradtx.extend.average(0.0, 4.0, 0.25)
@@ -69,7 +69,7 @@ def nonzero(x: jax.Array, otherwise: Scalar = 1) -> jax.Array:
 
 
 def rms(x: jax.Array, axes: tuple[int, ...] | None = None, eps: Scalar | None = None) -> jax.Array:
-    """`sqrt(mean(|x|**2) + eps)` along `axes`, which keep length 1. The squares may be out of range.
+    """`sqrt(mean(|x|**2) + eps)` along `axes`, which keep length 1. Squares cannot overflow.
 
     >>> print(f"{gradtx.extend.rms(jnp.array([[3e30, -3e30]]), (1,))[0, 0]:.0e}")
     3e+30

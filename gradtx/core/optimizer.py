@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gradtx.core.leaves import Layout, Leaves, is_narrow, is_trainable, keyed, match_gradients
+from gradtx.core.leaves import Layout, Leaves, is_narrow, is_trainable, match_gradients
 from gradtx.core.rounding import carry_remainder, zero_remainder
 from gradtx.core.rule import Context, Part, Rule, Slot
-from gradtx.core.settings import Schedule, Selector, Tree, signature
+from gradtx.core.settings import Schedule, Selection, Selector, Tree, signature
 from gradtx.staging.compiling import Static, all_concrete, call_compiled, compiled, partition
 from gradtx.staging.tracing import Traced, trace
 
@@ -66,7 +66,7 @@ class Optimizer:
         evaluates = params is not None and "value_fn" in self.keywords
         if all_concrete((updates, state, params)):
             if self._is_closed and not evaluates:
-                data = updates, state, params, {}
+                data: tuple = updates, state, params, {}
                 if not (settings or _outer_carries.get()):
                     return self._compiled(data)
                 return call_compiled(
@@ -85,6 +85,7 @@ class Optimizer:
     @functools.cached_property
     def _template(self) -> tuple[Rule, list]:
         """The rule with a hole for each schedule and mask, and those."""
+        treedef: Any
         leaves, treedef = jax.tree.flatten(self.rule, _is_deferred)
         template = treedef.unflatten(_Hole() if _is_deferred(x) else x for x in leaves)
         return template, list(filter(_is_deferred, leaves))
@@ -103,7 +104,7 @@ class Optimizer:
         return compiled(_update_packed, *self._packed, [], False, example=())
 
     def traced(self, params: Tree) -> "Optimizer":
-        """With its schedules traced and its masks evaluated, so that a compilation can be shared."""
+        """With its schedules traced and its masks evaluated, so that calls share a compilation."""
 
         def current(x: Any) -> Any:
             if isinstance(x, Schedule):
@@ -125,8 +126,8 @@ def _is_deferred(node: Any) -> bool:
 def _evaluate(setting: Schedule | Selector, count: Any, params: Tree) -> Any:
     if isinstance(setting, Schedule):
         return setting(count)
-    choices = setting(params)
-    return keyed(choices) if callable(choices) else choices  # A module's code is of no use here.
+    leaves, treedef = jax.tree.flatten(choices := setting(params))
+    return Selection(treedef, tuple(leaves)) if set(map(type, leaves)) == {bool} else choices
 
 
 def _filled(template: Rule, settings: list) -> Rule:
@@ -195,7 +196,7 @@ def _update(rule: Rule, extras: dict, data: tuple) -> tuple[Tree, State]:
     context = Context(count, layout, extras | arrays, params is not None, remainder)
     part = _within(carries, part.run, inputs, context)
 
-    outputs, own = part.outputs, {"count": optax.safe_increment(count)}
+    outputs, own = part.outputs, {"count": _increment(count)}
     if carries and remainder is not None:
         outputs, own["remainder"] = carry_remainder(outputs, context.params, remainder, layout)
     elif carries and params is not None and any(map(is_narrow, layout.trainable)):
@@ -207,6 +208,7 @@ def _update(rule: Rule, extras: dict, data: tuple) -> tuple[Tree, State]:
     return layout.place(outputs, idle), state | own | buffers
 
 
+_increment = jax.jit(optax.safe_increment, inline=True)
 _MISMATCH = "it comes from another transformation's init"
 
 

@@ -19,7 +19,7 @@ def is_split(x: Any) -> bool:
     return any(_typed(x).spec)
 
 
-def whole(x: jax.Array) -> jax.Array:
+def replicated(x: jax.Array) -> jax.Array:
     """`x` on every device, for an operation that Explicit axes would otherwise refuse."""
     return jax.sharding.reshard(x, _typed(x).update(spec=PartitionSpec())) if is_split(x) else x
 
@@ -59,7 +59,7 @@ def device_count(x: Any) -> int:
     return math.prod(mesh.shape[name] for name in axes)
 
 
-def spread(x: jax.Array, near: Any, only: int | None = None) -> jax.Array:
+def shard(x: jax.Array, near: Any, only: int | None = None) -> jax.Array:
     """Shard `x` over the mesh of `near`: on axis 0 if that divides, or else on the last that does.
 
     `only` names the one axis of `x` to consider.

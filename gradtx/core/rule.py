@@ -213,6 +213,7 @@ class Part:
         return {name: read(x) for name, x in self.contents.items()}
 
     def run(self, inputs: Leaves, context: Context) -> "Part":
+        """Make the part's update. Return the result among the changed buffers, under its field."""
         context = dataclasses.replace(context, layout=self.layout)
         result, name = self.rule.update(inputs, self.buffers, context), type(self.rule).__name__
         if type(result) is not tuple or not isinstance(result[-1], dict):
@@ -239,6 +240,7 @@ class Part:
         return Part(self.rule, self.layout, contents, inputs, outputs, context.count, accepted)
 
     def gain(self, gain: Gain) -> Gain:
+        """The gain after this part, which has run."""
         return self.rule.gain(gain, self)
 
     def slots(self) -> Iterator[Slot]:

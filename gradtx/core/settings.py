@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 type Tree = Any  # Any class can be registered as a pytree.
-type Scalar = float | jax.Array | np.ndarray
+type Scalar = float | jax.Array | np.ndarray | np.number
 type Setting = Any  # A rule's field: a number, or a schedule until an update evaluates it.
 
 # In float32, a schedule that ends at 0 can overshoot it by this much. Its first value cannot.
@@ -72,7 +72,7 @@ class Interval:
         legal = self._contains(value, _OVERSHOOT if slack is None else slack)
         return jnp.where(legal, value, jnp.nan)
 
-    def _contains(self, x: Any, slack: float) -> Any:
+    def _contains(self, x: Any, slack: Scalar) -> Any:
         above = x >= self.low - slack if self.brackets[0] == "[" else x > self.low
         return above & (x <= self.high if self.brackets[1] == "]" else x < self.high)
 
@@ -104,8 +104,19 @@ class Schedule:
             return value
         if isinstance(value, jax.core.Tracer):
             return self.range.check(self.name, value, jnp.where(count == 0, 0, _OVERSHOOT))
-        is_exact = isinstance(count, jax.core.Tracer) or not np.asarray(count).any()
-        return self.range.check(self.name, value, 0.0 if is_exact else _OVERSHOOT)
+        if isinstance(value, jax.Array) and not value.ndim:
+            value = value.item()
+        is_doubtful = type(value) is float and value < self.range.low
+        has_begun = is_doubtful and not isinstance(count, jax.core.Tracer) and count > 0
+        return self.range.check(self.name, value, _OVERSHOOT if has_begun else 0.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """A tree of choices with no arrays in it, as one value that is quick to compare."""
+
+    treedef: Any
+    leaves: tuple
 
 
 @dataclasses.dataclass(frozen=True)

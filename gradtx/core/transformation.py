@@ -16,7 +16,7 @@ from gradtx.core.rule import Rule
 from gradtx.core.settings import Schedule, Selector, Tree, checker, signature
 from gradtx.staging.tracing import hashable, is_data
 
-type Stage = optax.GradientTransformation
+type Stage = optax.GradientTransformation | Rule
 
 _BY_DTYPE = {"remainder", "frozen"}
 
@@ -175,7 +175,7 @@ def _show(value: Any) -> str:
     return repr(value)
 
 
-def recipe[**P](factory: Callable[P, Stage | Rule]) -> Callable[P, Transformation]:
+def recipe[**P](factory: Callable[P, Stage]) -> Callable[P, Transformation]:
     """Make a factory's results print, compare and pickle as the call that made them.
 
     The factory returns a transformation or a `gradtx.extend.Rule`. Arguments that it annotates with
@@ -199,7 +199,7 @@ def recipe[**P](factory: Callable[P, Stage | Rule]) -> Callable[P, Transformatio
     return build
 
 
-def rule_of(stage: Stage | Rule) -> Rule:
+def rule_of(stage: Stage) -> Rule:
     """The rule behind a transformation, to use as a part of another rule.
 
     >>> momentum = gradtx.extend.rule_of(gradtx.scale_by_momentum(0.9))

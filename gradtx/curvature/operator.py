@@ -1,7 +1,7 @@
 """The curvature operator: Hessian and Gauss-Newton products, for solvers and diagnostics alike."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from gradtx.core.leaves import Layout
 from gradtx.core.settings import Tree
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
-from gradtx.staging.tracing import equations
+from gradtx.staging.tracing import equations, footprint
 
 type Loss = Callable[[Vector], jax.Array]
 
@@ -29,13 +29,13 @@ def scalar_loss(value: Any) -> jax.Array:
     return value.reshape(()).astype(jnp.result_type(value, float))
 
 
-def _has_custom_vjp(operations: Iterable) -> bool:
+def _has_custom_vjp(jaxpr: Any) -> bool:
     # Forward mode through `custom_vjp` traces without complaint, and fails only when compiled.
-    return any("custom_vjp" in e.primitive.name for e in operations)
+    return any("custom_vjp" in e.primitive.name for e in equations(jaxpr))
 
 
 def _reverse_only(fn: Callable, x: Vector) -> bool:
-    return _has_custom_vjp(equations(jax.make_jaxpr(fn)(x)))
+    return _has_custom_vjp(jax.make_jaxpr(fn)(x))
 
 
 def hessian_product(loss: Loss, x: Vector) -> Product:
@@ -73,10 +73,8 @@ def hessian_matrix(loss: Loss, x: Vector, product: Callable[[], Product]) -> jax
     That needs forward mode, and a copy of the loss's intermediate values for every parameter at
     once. Where it cannot have them, the matrix is built a few rows at a time from `product()`.
     """
-    operations = list(equations(jax.make_jaxpr(jax.grad(loss))(x)))
-    values = [var.aval for operation in operations for var in operation.outvars]
-    footprint = sum(a.size * a.dtype.itemsize for a in values if hasattr(a, "dtype"))
-    if v.size(x) * footprint <= _HESSIAN_MEMORY and not _has_custom_vjp(operations):
+    gradient = jax.make_jaxpr(jax.grad(loss))(x)
+    if v.size(x) * footprint(gradient) <= _HESSIAN_MEMORY and not _has_custom_vjp(gradient):
         with contextlib.suppress(*_NO_DERIVATIVE):
             return jax.hessian(lambda flat: loss(v.unravel(flat, x)))(v.ravel(x))
     return v.dense(product(), x)

@@ -87,7 +87,7 @@ def _report(local: Local, optimizer: tuple | None, max_products: int) -> Report:
         reciprocal(2, high),
         noise_scale_of(local) if batches and batches >= 4 else None,
         instability,
-        optimizer and rate_if_known(*optimizer),
+        rate_if_known(*optimizer) if optimizer else None,
     )
 
 

@@ -82,7 +82,7 @@ class _Checks:
         self._require_descent(self._run(_start(), _STEPS)[0], _start(), "the parameters")
 
     def purity(self) -> None:
-        """A step depends on its arguments alone, with or without `jit`, and leaves them as they are."""
+        """A step depends on its arguments alone, jitted or not, and does not change them."""
         saved = jax.tree.map(np.array, self._run(_start(), 2))
         expected = self._run(_start(), 3)
         resumed = self._jitted(*jax.tree.map(jnp.array, saved), 1.0)

@@ -32,6 +32,12 @@ def _log_decay(weight: Scalar) -> jax.Array:
     return jnp.log1p(-jnp.minimum(weight, 1 - jnp.finfo(jnp.result_type(weight)).epsneg))
 
 
+@jax.jit(inline=True)
+def _share(weight: Scalar, steps: Scalar, log_earlier: Scalar = 0.0) -> jax.Array:
+    """One minus the product of some earlier decays and `steps` more."""
+    return -jnp.expm1(log_earlier + steps * _log_decay(weight))
+
+
 class Average(Accumulate):
     rate_factor = 1.0
 
@@ -42,8 +48,7 @@ class Average(Accumulate):
             return super().gain(gain, done)
         if isinstance(self.start, str):
             return gain
-        steps = done.count + (1.0 - self.delayed)
-        return gain.times(-jnp.expm1(steps * _log_decay(self.settings[0])))
+        return gain.times(_share(self.settings[0], done.count + (1.0 - self.delayed)))
 
 
 @recipe
@@ -81,11 +86,10 @@ class Debiased(Rule):
         return {"log_decay": Shared()} if self.is_scheduled else {}
 
     def share(self, buffers: Buffers, count: jax.Array, steps: int) -> jax.Array:
-        """One minus the product of all decays, after so many more `steps`."""
-        log_decay = _log_decay(self.weight)
+        """After so many more `steps`."""
         if self.is_scheduled:
-            return -jnp.expm1(buffers["log_decay"] + steps * log_decay)
-        return -jnp.expm1((count + float(steps)) * log_decay)
+            return _share(self.weight, steps, buffers["log_decay"])
+        return _share(self.weight, count + float(steps))
 
     def advanced(self, buffers: Buffers) -> Buffers:
         if self.is_scheduled:

@@ -54,9 +54,9 @@ def learning_rate(tx: Transformation, state: Tree) -> jax.Array:
     """
     if (rate := rate_if_known(tx, state)) is None:
         raise ValueError(
-            "expected one scale_by_learning_rate stage, and nothing that may rescale its step: pass "
-            "the gradtx optimizer itself, with no Optax or custom stage after its rate. For the "
-            "rate before such a stage, pass the optimizer that comes first, and its own state"
+            "expected one scale_by_learning_rate stage, and nothing that may rescale its step: "
+            "pass the gradtx optimizer itself, with no Optax or custom stage after its rate. For "
+            "the rate before such a stage, pass the optimizer that comes first, and its own state"
         )
     return rate
 

@@ -13,7 +13,7 @@ import numpy as np
 from gradtx.core.leaves import Layout, Leaves, cast, wide, widen
 from gradtx.core.numerics import all_zero, combine, hash_bits, positions
 from gradtx.core.numerics import nonzero as nonzero
-from gradtx.core.placement import is_split, split_like, whole
+from gradtx.core.placement import is_split, replicated, split_like
 from gradtx.core.settings import Scalar, Tree
 
 type Vector = Leaves
@@ -190,7 +190,7 @@ def check_dense(n: int, limit: int, method: str, instead: str) -> None:
 
 
 def ravel(x: Vector) -> jax.Array:
-    return jnp.concatenate([whole(leaf).ravel() for leaf in x] or [jnp.zeros(0, jnp.float32)])
+    return jnp.concatenate([replicated(leaf).ravel() for leaf in x] or [jnp.zeros(0, jnp.float32)])
 
 
 def unravel(flat: jax.Array, like: Vector) -> Vector:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradtx.core.buffers import Buffer
 from gradtx.core.leaves import Leaves
 from gradtx.core.numerics import sqrt, squared
-from gradtx.core.placement import spread, with_auto_axes
+from gradtx.core.placement import shard, with_auto_axes
 from gradtx.core.rule import Buffers, Context, Rule
 from gradtx.core.settings import (
     Count,
@@ -129,7 +129,7 @@ class Eigenbasis(Factored):
         for name, group in groups.items():
             # The averages live in the basis too. Their diagonals are then the eigenvalues.
             rotated = transform(group.gather(updates), factors[name]["bases"])
-            rotated = spread(rotated, rotated)  # Or it takes the layout of its way back.
+            rotated = shard(rotated, rotated)  # Or it takes the layout of its way back.
             weights = (
                 None if self.damping is None else _whitening(factors[name]["moments"], self.damping)
             )

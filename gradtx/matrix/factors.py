@@ -12,7 +12,7 @@ import numpy as np
 from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout, real, storage, widen
 from gradtx.core.numerics import squared
-from gradtx.core.placement import device_count, spread
+from gradtx.core.placement import device_count, shard
 from gradtx.core.rule import Buffers, Context, Declared, Rule
 from gradtx.core.settings import Scalar, Tree
 from gradtx.linalg.vectors import matmul, nonzero
@@ -79,7 +79,7 @@ def map_by_size(decompose: Callable, matrices: dict, *others: dict) -> dict:
         near = leaves[members[0]]
         # Each device joins its own shares of the batches, so that no matrix travels.
         shares = [[_by_device(tree[i], device_count(near)) for i in members] for tree in inputs]
-        batches = (spread(jax.lax.collapse(jnp.hstack(parts), 0, 2), near) for parts in shares)
+        batches = (shard(jax.lax.collapse(jnp.hstack(parts), 0, 2), near) for parts in shares)
         outputs = decompose(*batches)
         ends = np.cumsum([part.shape[1] for part in shares[0][:-1]], dtype=int)
         pieces = (jnp.split(_by_device(output, device_count(near)), ends, 1) for output in outputs)
@@ -114,8 +114,8 @@ def observe(factors: dict, x: jax.Array, weight: Scalar, weights: Sides | None =
 
 class _Factors(Shared):
     def write(self, new: Tree, *args: Any) -> Tree:  # type: ignore[override]
-        """Store them as they were from the start: in their own dtype, and split over the devices."""
-        place = lambda path, x, near: x if path[-1].key == "unit" else spread(x, near)
+        """Store them as they were at the start: in their own dtype, split over the devices."""
+        place = lambda path, x, near: x if path[-1].key == "unit" else shard(x, near)
         return jax.tree.map_with_path(place, super().write(new, *args), new)
 
 
@@ -132,7 +132,7 @@ class Factored(Rule):
         def for_group(group: Group, dtype: Any) -> dict:
             count, leaf = group.shape[0], layout.trainable[group.members[0][0]]
             dtype = storage(group.dtype, dtype)
-            eye = lambda n: spread(jnp.tile(jnp.eye(n, dtype=dtype), (count, 1, 1)), leaf)
+            eye = lambda n: shard(jnp.tile(jnp.eye(n, dtype=dtype), (count, 1, 1)), leaf)
             return {
                 "unit": jnp.zeros((count, 1, 1), real(group.dtype)),
                 "moments": {side: 0 * eye(n) for side, n in group.sides.items()},

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gradtx.core.leaves import Leaves
 from gradtx.core.numerics import sqrt, squared
-from gradtx.core.placement import device_count, spread, with_auto_axes
+from gradtx.core.placement import device_count, shard, with_auto_axes
 from gradtx.core.rule import Buffers, Context, Kind, Rule
 from gradtx.core.settings import Count, NonNegative, Scalar
 from gradtx.core.transformation import recipe
@@ -25,7 +25,7 @@ _BATCH = 2**19  # Entries. More would leave the cache between two products.
 def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
     count, spare = len(x), -len(x) % device_count(x)
     # Zeros for a few idle devices cost less than splitting every matrix over all of them.
-    x = spread(jnp.pad(x, ((0, spare), (0, 0), (0, 0))), x) if spare <= count else x
+    x = shard(jnp.pad(x, ((0, spare), (0, 0), (0, 0))), x) if spare <= count else x
     x = x / nonzero(peaks(x))
     x = x / nonzero(sqrt(squared(x).sum(axis=(1, 2), keepdims=True)))
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.core.leaves import Layout, Leaves, wide
-from gradtx.core.placement import device_count, spread
+from gradtx.core.placement import device_count, shard
 from gradtx.core.rule import Buffers, Context, Rule
 from gradtx.core.settings import Selector, Tree
 from gradtx.core.transformation import Stage, recipe, rule_of
@@ -101,42 +101,42 @@ class View(NamedTuple):
         return self.rows[1:] > self.columns[1:]
 
     @property
-    def lying(self) -> "View":
+    def as_wide(self) -> "View":
         """With the shorter side as rows, so that a matrix and its transpose share a batch."""
         return View(self.count, self.columns, self.rows) if self.is_tall else self
 
-    def route(self, near: jax.Array) -> int | None:
+    def shard_axis(self, near: jax.Array) -> int | None:
         """The axis on which blocks are sharded while they are cut and joined.
 
         Going by way of it takes a few all-to-alls, where the direct way gathers the whole leaf.
         """
-        count, blocks = device_count(near), self.lying.blocks
+        count, blocks = device_count(near), self.as_wide.blocks
         is_cut = count > 1 and self.blocks != self.whole
         return next((axis for axis in (1, 2) if is_cut and blocks[axis] % count == 0), None)
 
-    def _stations(self, near: jax.Array) -> list[tuple[tuple[int, ...], int]]:
-        """The shapes that the lying matrix takes on that route, and the axis that is sharded."""
-        (count, rows, columns), whole = self.lying, self.lying.whole
+    def _reshardings(self, near: jax.Array) -> list[tuple[tuple[int, ...], int]]:
+        """The shapes that the wide matrix takes on that way, and the axis that is sharded."""
+        (count, rows, columns), whole = self.as_wide, self.as_wide.whole
         by_rows, by_columns = (count, *rows[:2], whole[2]), (*whole[:2], *columns[:2])
         return {
             1: [(whole, 2), (by_rows, 3), (by_rows, 2)],
             2: [(whole, 1), (by_columns, 1), (by_columns, 3)],
             None: [],
-        }[self.route(near)]
+        }[self.shard_axis(near)]
 
     def cut(self, leaf: jax.Array) -> jax.Array:
-        x, (count, rows, columns) = leaf.reshape(self.whole), self.lying
+        x, (count, rows, columns) = leaf.reshape(self.whole), self.as_wide
         x = x.mT if self.is_tall else x
-        for shape, axis in self._stations(leaf):
-            x = spread(x.reshape(shape), leaf, axis)
-        return x.reshape(count, *rows[:2], *columns[:2]).swapaxes(2, 3).reshape(self.lying.blocks)
+        for shape, axis in self._reshardings(leaf):
+            x = shard(x.reshape(shape), leaf, axis)
+        return x.reshape(count, *rows[:2], *columns[:2]).swapaxes(2, 3).reshape(self.as_wide.blocks)
 
     def join(self, blocks: jax.Array, like: jax.Array) -> jax.Array:
-        count, rows, columns = self.lying
+        count, rows, columns = self.as_wide
         x = blocks.reshape(count, rows.blocks, columns.blocks, *blocks.shape[1:]).swapaxes(2, 3)
-        for shape, axis in reversed(self._stations(like)):
-            x = spread(x.reshape(shape), like, axis)
-        x = x.reshape(self.lying.whole)
+        for shape, axis in reversed(self._reshardings(like)):
+            x = shard(x.reshape(shape), like, axis)
+        x = x.reshape(self.as_wide.whole)
         return (x.mT if self.is_tall else x).reshape(like.shape)
 
     def __str__(self) -> str:
@@ -169,7 +169,7 @@ def _matrices(layout: Layout, choices: Choices) -> list[Matrix | None]:
 def views_of(layout: Layout, choices: Choices) -> list[View | None]:
     """For each trainable leaf its view, or `None` if it is treated entry by entry."""
     pairs = zip(layout.shapes, _matrices(layout, choices), strict=True)
-    return [matrix and _view(shape, matrix) for shape, matrix in pairs]
+    return [_view(shape, matrix) if matrix else None for shape, matrix in pairs]
 
 
 def _view(shape: tuple[int, ...], choice: Matrix) -> View | None:
@@ -215,12 +215,14 @@ class Group(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return sum(view.blocks[0] for _, view in self.members), *self.members[0][1].lying.blocks[1:]
+        return sum(view.blocks[0] for _, view in self.members), *self.members[0][1].as_wide.blocks[
+            1:
+        ]
 
     @property
     def sides(self) -> dict[str, int]:
         """The size of each factor."""
-        view = self.members[0][1].lying
+        view = self.members[0][1].as_wide
         return {
             k: side.size
             for k, side in [("left", view.rows), ("right", view.columns)]
@@ -233,16 +235,16 @@ class Group(NamedTuple):
         starts = range(0, len(self.members), length)
         return [Group(self.members[i : i + length], self.dtype) for i in starts]
 
-    def _on_route(self, blocks: jax.Array) -> jax.Array:
-        axis = self.members[0][1].route(blocks)
-        return blocks if axis is None else spread(blocks, blocks, axis)
+    def _on_shard_axis(self, blocks: jax.Array) -> jax.Array:
+        axis = self.members[0][1].shard_axis(blocks)
+        return blocks if axis is None else shard(blocks, blocks, axis)
 
     def gather(self, leaves: Leaves) -> jax.Array:
         blocks = jnp.concatenate([view.cut(leaves[at]) for at, view in self.members])
-        return spread(self._on_route(blocks), blocks)
+        return shard(self._on_shard_axis(blocks), blocks)
 
     def scatter(self, blocks: jax.Array, leaves: Leaves) -> None:
-        blocks = self._on_route(spread(blocks, blocks))
+        blocks = self._on_shard_axis(shard(blocks, blocks))
         ends = np.cumsum([view.blocks[0] for _, view in self.members[:-1]], dtype=int)
         for (at, view), part in zip(self.members, jnp.split(blocks, ends), strict=True):
             leaves[at] = view.join(part, leaves[at]).astype(leaves[at].dtype)
@@ -255,7 +257,7 @@ def groups_of(layout: Layout, choices: Choices, whole: bool = False) -> dict[str
         view = view.uncut() if view and whole else view
         if view and (view.rows.factored or view.columns.factored):
             sizes = "x".join(
-                f"{side.size}{'' if side.factored else 'u'}" for side in view.lying[1:]
+                f"{side.size}{'' if side.factored else 'u'}" for side in view.as_wide[1:]
             )
             members[sizes, wide(jnp.result_type(layout.trainable[at]))].append((at, view))
     return {f"{sizes}_{dtype}": Group(found, dtype) for (sizes, dtype), found in members.items()}

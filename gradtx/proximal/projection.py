@@ -26,7 +26,7 @@ _BOXES = (
 class Projection(Proximal):
     fn: Callable
     args: tuple
-    keywords: dict
+    kwargs: dict
 
     @property
     def is_box(self) -> bool:
@@ -46,13 +46,13 @@ class Projection(Proximal):
             for_leaves = lambda arg: layout.broadcast(arg, "the projection's argument")
             args, keywords = (
                 map(for_leaves, self.args),
-                {k: for_leaves(x) for k, x in self.keywords.items()},
+                {k: for_leaves(x) for k, x in self.kwargs.items()},
             )
             return [
                 self.fn(*row, **{k: values[at] for k, values in keywords.items()})
                 for at, row in enumerate(zip(z, *args, strict=True))
             ], gain
-        result = self.fn(layout.place(z), *self.args, **self.keywords)
+        result = self.fn(layout.place(z), *self.args, **self.kwargs)
         return layout.pick(result, "the projection's result"), gain
 
     def check_follows(self, earlier: Proximal) -> None:

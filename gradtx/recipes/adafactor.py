@@ -34,7 +34,7 @@ class FactoredRms(extend.Rule):
             return None if old is None else extend.average_rms(old, size, self.weight)
 
         def divide(x: jax.Array, row: jax.Array | None, column: jax.Array) -> jax.Array:
-            tiny, overall = jnp.finfo(column.dtype).tiny, 1.0
+            tiny, overall = jnp.finfo(column.dtype).tiny, jnp.ones((), column.dtype)
             if row is not None:
                 overall = rms(row, self._axes(x.shape)["column_rms"]) / jnp.maximum(row, tiny)
             return x / jnp.maximum(column, tiny) * overall

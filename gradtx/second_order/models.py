@@ -29,7 +29,7 @@ class Model(Protocol):
     def propose(self, radius: jax.Array) -> Proposal:
         """The best step within `radius`. An infinite radius leaves the length to the model."""
 
-    def softest(self) -> tuple[Vector, jax.Array]:
+    def least_curvature(self) -> tuple[Vector, jax.Array]:
         """A direction of least curvature, and whether the model is singular along it."""
 
 
@@ -91,7 +91,7 @@ class Spectral(NamedTuple):
             solve,
         )
 
-    def softest(self) -> tuple[Vector, jax.Array]:
+    def least_curvature(self) -> tuple[Vector, jax.Array]:
         # Scaling hides an entry whose own curvature is nearly zero. Inverse iteration finds it.
         pull = v.ravel(v.pseudorandom(self.point.x)) / jnp.maximum(abs(v.ravel(self.point.x)), 1)
         basis, values = self.basis / abs(self.basis).max(), self.eigenvalues
@@ -175,7 +175,7 @@ class Krylov(NamedTuple):
         remaining = jnp.where(found.interior, found.decrease, jnp.inf)
         return Proposal(found.step, found.length, found.decrease, remaining, found.curves_down)
 
-    def softest(self) -> tuple[Vector, jax.Array]:
+    def least_curvature(self) -> tuple[Vector, jax.Array]:
         # Solving for an arbitrary vector brings out the least curvature, and stops at any below 0.
         found = conjugate_gradient(
             self.product, self.arbitrary, 1e-4, 30, jnp.inf, self.precondition

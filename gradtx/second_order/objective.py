@@ -17,6 +17,7 @@ from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.curvature.operator import Loss, hessian_matrix, hessian_product_or_estimate, scalar_loss
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
+from gradtx.staging.tracing import Traced, trace
 
 
 class Point(NamedTuple):
@@ -109,10 +110,14 @@ def objective_of(context: Context, purpose: str) -> Objective:
             f"{purpose} needs the loss: call update(grads, state, params, value_fn=loss), "
             "or build the optimizer as gradtx.with_loss(tx, loss)"
         )
-    problem = getattr(
-        extras["value_fn"], "problem", Problem(tuple(loss_arguments(extras).values()))
-    )
-    return Objective(Space(layout), loss_of_leaves(extras, layout), problem)
+    loss = loss_of_leaves(extras, layout)
+    if problem := getattr(extras["value_fn"], "problem", None):
+        return Objective(Space(layout), loss, problem)
+    if not isinstance(loss, Traced):
+        # As values of this trace, its data are not compiled into the loops that call it.
+        loss = trace(loss, layout.types)
+        loss = dataclasses.replace(loss, data=list(map(jnp.copy, loss.data)))
+    return Objective(Space(layout), loss, Problem(tuple(loss_arguments(extras).values())))
 
 
 def zero_vector(layout: Layout) -> Vector:

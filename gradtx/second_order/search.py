@@ -65,12 +65,8 @@ class Search(Rule):
                 "add the penalty to the loss"
             )
         start, record = _current_point(objective, context.extras), buffers["search"]
-        checksum = jnp.uint32(0)
-        if not hasattr(context.extras["value_fn"], "problem"):  # A driver's loss never changes.
-            loss = objective.fun
-            checksum = _checksum(
-                loss if isinstance(loss, Traced) else trace(loss, context.layout.types)
-            )
+        # A driver's loss, which never changes, is not traced here.
+        checksum = _checksum(objective.fun) if isinstance(objective.fun, Traced) else jnp.uint32(0)
         unchanged = v.equal(record["point"], start.x) & (record["objective"] == checksum)
         unchanged &= record["value"] == start.value
         # One failure resets the method. After a second, there is nothing new to try from here.
@@ -122,7 +118,7 @@ def recorded(state: Tree) -> dict | None:
     return state.get("search") if isinstance(state, dict) else None
 
 
-def give_up(record: dict, condition: jax.Array) -> dict:
+def mark_failed(record: dict, condition: jax.Array) -> dict:
     """A record that makes the next search from its point cost nothing."""
     return record | {"failures": jnp.where(condition, 2, record["failures"])}
 

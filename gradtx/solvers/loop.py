@@ -1,7 +1,8 @@
 """The one loop behind `minimize` and `least_squares`.
 
 The method runs until it stalls. A stall proves nothing, so Newton steps on the true Hessian then
-go on until `check_convergence` finds that only rounding is left. With a penalty, they run on its envelope.
+go on until `check_convergence` finds that only rounding is left. With a penalty, they run on its
+envelope.
 """
 
 from collections.abc import Callable
@@ -19,9 +20,14 @@ from gradtx.linalg.vectors import Vector
 from gradtx.proximal.penalty import Penalty, uniform
 from gradtx.second_order.models import dense_hessian, matrix_free
 from gradtx.second_order.objective import Objective, Point, Problem
-from gradtx.second_order.search import give_up, recall_or_evaluate, recorded
+from gradtx.second_order.search import mark_failed, recall_or_evaluate, recorded
 from gradtx.second_order.trust_region import trust_step
-from gradtx.solvers.convergence import check_convergence, flattening, has_outgrown, runaway_status
+from gradtx.solvers.convergence import (
+    check_convergence,
+    gradient_ratio,
+    has_diverged,
+    runaway_status,
+)
 from gradtx.solvers.result import (
     CONVERGED,
     NOT_FINITE,
@@ -48,7 +54,7 @@ class Plan(NamedTuple):
 
 class Run(NamedTuple):
     best: Point
-    reach: Vector  # The largest magnitude that each entry has had, up to 1.
+    magnitude: Vector  # The largest magnitude that each entry has had, up to 1.
     steps: jax.Array
     evaluations: jax.Array
     status: jax.Array
@@ -70,7 +76,7 @@ def solve(objective: Objective, plan: Plan, status: jax.Array) -> Run:
 
     run = Run(
         best=start,
-        reach=v.each(lambda x: jnp.minimum(abs(x), 1), start.x),
+        magnitude=v.each(lambda x: jnp.minimum(abs(x), 1), start.x),
         steps=jnp.int32(0),
         evaluations=jnp.int32(1),
         status=jnp.int32(jnp.where((status == RUNNING) & ~start.finite, NOT_FINITE, status)),
@@ -79,7 +85,7 @@ def solve(objective: Objective, plan: Plan, status: jax.Array) -> Run:
     )
     run = _follow_method(objective, plan, first, run)
     run = (_finish_on_envelope if plan.penalty else _finish)(objective, plan, start, run)
-    runaway = has_outgrown(objective, start, run.best) & (run.best.value < 0)
+    runaway = has_diverged(objective, start, run.best) & (run.best.value < 0)
     unfinished = jnp.where(runaway, UNBOUNDED, OUT_OF_STEPS)
     return run._replace(status=jnp.where(run.status == RUNNING, unfinished, run.status))
 
@@ -106,7 +112,7 @@ def _record(plan: Plan, run: Run, point: Point, evaluations: Any, show_best: boo
         jax.debug.callback(plan.report, steps, shown.value)
     return Run(
         best,
-        v.each(lambda old, x: jnp.fmax(old, jnp.minimum(abs(x), 1)), run.reach, point.x),
+        v.each(lambda old, x: jnp.fmax(old, jnp.minimum(abs(x), 1)), run.magnitude, point.x),
         steps,
         run.evaluations + jnp.int32(evaluations),
         status,
@@ -137,7 +143,7 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
         run, old, state, idle = carry
         if record := recorded(state):
             # Under `vmap`, finished runs go on executing. Their searches must not hold up the rest.
-            state = state | {"search": give_up(record, ~moving(carry))}
+            state = state | {"search": mark_failed(record, ~moving(carry))}
         updates, state = plan.method.update(
             space.tree(objective.projected_gradient(old)),
             state,
@@ -159,7 +165,7 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
             evaluations = record["evaluations"] + ~known
         else:
             new, evaluations = objective.at(x), 1 + optax.tree.get(state, "num_linesearch_steps", 0)
-        still = v.everywhere(lambda d, r: abs(d) <= objective.eps * r, change, run.reach)
+        still = v.everywhere(lambda d, r: abs(d) <= objective.eps * r, change, run.magnitude)
         before, after = _penalized(plan, old), _penalized(plan, new)
         still |= abs(after.value - before.value) <= slack * objective.resolution(before.value)
         run = _record(plan, run, after, evaluations, False)
@@ -233,8 +239,8 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
 
         # A loss that tends to 0 at 0 shrinks until it underflows. Rounding of the sizes that the
         # run has seen, in both the loss and the parameters, sets a nearer end.
-        blur = v.each(lambda d, r: v.nonzero(d * r, jnp.inf), curvature.scale, run.reach)
-        floor = eps**2 * jnp.minimum(start.value - point.value, v.least(blur) ** 2)
+        extent = v.each(lambda d, r: v.nonzero(d * r, jnp.inf), curvature.scale, run.magnitude)
+        floor = eps**2 * jnp.minimum(start.value - point.value, v.least(extent) ** 2)
         progress = (here.value - point.value > resolution) | (
             remaining < 0.75 * old.least_remaining
         )
@@ -244,7 +250,7 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
         ended |= (idle >= 3) | jnp.isinf(old.radius) & jnp.isinf(outcome.radius)
         # A tiny step leaves the Hessian as it was, so what remains has shrunk with the gradient.
         size = norm(v.each(jnp.multiply, curvature.scale, here.x)) ** 2
-        shrunk = remaining * _CONDITION * flattening(objective, curvature, here, point) ** 2
+        shrunk = remaining * _CONDITION * gradient_ratio(objective, curvature, here, point) ** 2
         left = jnp.where(remaining <= eps**0.6 * size, jnp.fmin(shrunk, remaining), remaining)
         # The loss's noise may already hide that much, which is worth a look.
         close = left <= jnp.minimum(eps * size, eps**0.5 * abs(here.value))
@@ -252,7 +258,7 @@ def _finish(objective: Objective, plan: Plan, start: Point, run: Run) -> Run:
 
         outcome = outcome._replace(remaining=left)
         check = check_convergence(
-            objective, start, curvature, model, outcome, run.reach, floor, wanted
+            objective, start, curvature, model, outcome, run.magnitude, floor, wanted
         )
         run = run._replace(evaluations=run.evaluations + check.evaluations)
         ended = wanted & (ended | (check.status != SEARCH_FAILED))

@@ -26,7 +26,10 @@ class Static:
     def __init__(self, treedef: Any, leaves: list) -> None:
         self.treedef, self.leaves = treedef, leaves
         # Without the programs themselves, which may hold arrays.
-        self.key = treedef, *((type(x), getattr(x, "key", None) or hashable(x)) for x in leaves)
+        self.key: Any = (
+            treedef,
+            *((type(x), getattr(x, "key", None) or hashable(x)) for x in leaves),
+        )
         self._hash = hash(self.key)
 
     def fill(self, arrays: Iterable, floats: Iterable) -> Any:
@@ -39,7 +42,7 @@ class Static:
     @functools.cached_property
     def is_closed(self) -> bool:
         """Whether it holds no code of the user's, whose meaning could change."""
-        return all(map(_is_fixed, self.leaves))
+        return all(map(is_fixed, self.leaves))
 
     def __hash__(self) -> int:
         return self._hash
@@ -67,7 +70,8 @@ def _is_own(value: Any) -> bool:
     return type(value).__module__.startswith("gradtx.")
 
 
-def _is_fixed(leaf: Any) -> bool:
+def is_fixed(leaf: Any) -> bool:
+    """Whether a value or a function will mean the same in a later call."""
     if not callable(leaf):
         is_plain = isinstance(leaf, int | complex | str | np.bool_ | np.dtype)
         return is_plain or leaf is _ARRAY or leaf is _FLOAT or _is_own(leaf)

@@ -76,6 +76,7 @@ def trace(fn: Callable, example: Any, *args: Any, order: int = 2) -> Traced:
     The numbers in `args`, and the arrays and floats that `fn` reads, are the result's data.
     Custom derivative rules count up to this `order`, by default the Hessian's.
     """
+    treedef: Any
     leaves, treedef = jax.tree.flatten(args)
 
     def call(x: Any, numbers: list) -> Any:
@@ -102,7 +103,7 @@ class _Reader:
         self._key: list = []
         self._size = 0
 
-    def read(self, jaxpr: Jaxpr, treedef: Any = None) -> Program:
+    def read(self, jaxpr: Any, treedef: Any = None) -> Program:
         inputs = [self._add(var.aval.dtype, var.aval)[0] for var in jaxpr.invars]
         outputs = self._inline(jaxpr, inputs)
         key = tuple(self._key), tuple(outputs), treedef
@@ -118,13 +119,13 @@ class _Reader:
         self.constants.append(value)
         return self._add(aval.dtype, aval)[0]
 
-    def _inline(self, jaxpr: Jaxpr, inputs: Sequence[int]) -> list[int]:
+    def _inline(self, jaxpr: Any, inputs: Sequence[int]) -> list[int]:
         positions = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             positions[var] = self._constant(value, var.aval)
 
         def position(atom: Any, primitive: str = "") -> int:
-            if not isinstance(atom, Literal):
+            if not hasattr(atom, "val"):  # It is no literal.
                 return positions[atom]
             # XLA turns a power with a known exponent into products and roots.
             if atom.aval.dtype == _float() and primitive != "pow":
@@ -175,7 +176,7 @@ class _Reader:
 _nested_keys: weakref.WeakKeyDictionary[Jaxpr, dict] = weakref.WeakKeyDictionary()
 
 
-def _trace_rule(eqn: JaxprEqn) -> Jaxpr:
+def _trace_rule(eqn: Any) -> Jaxpr:
     fixed = eqn.params["num_consts"]
     if rule := eqn.params.get("jvp_jaxpr_fun"):
         is_zero = [
@@ -231,6 +232,12 @@ def hashable(value: Any) -> Hashable:
     except TypeError:
         return _Identity(id(value), value)
     return value
+
+
+def footprint(jaxpr: Jaxpr) -> int:
+    """The bytes of all intermediate values together, which is more than a run holds at once."""
+    types: list[Any] = [var.aval for equation in equations(jaxpr) for var in equation.outvars]
+    return sum(x.size * x.dtype.itemsize for x in types if hasattr(x, "dtype"))
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -25,7 +25,7 @@ from gradtx.training.batching import (
     is_stream,
     length,
 )
-from gradtx.training.loop import Log, LoopState, Trainer, begin, check_noise, ended_badly
+from gradtx.training.loop import Log, LoopState, Trainer, begin, check_noise, was_diverging
 from gradtx.training.losses import Loss, merge, split
 
 SEED = Interval(0, 2**32, integer=True)
@@ -39,7 +39,7 @@ class _Report(NamedTuple):
     skipped: int
     finite: bool  # The parameters.
     diverged: bool
-    ended_badly: bool
+    was_diverging: bool
 
 
 type Chunk = tuple[LoopState, Log, _Report]
@@ -202,7 +202,7 @@ def fit(
                     bar.update(len(log.loss))
                 if report.diverged or not report.finite:
                     break
-            if report.ended_badly or not report.finite:
+            if report.was_diverging or not report.finite:
                 status = "diverged"
         except KeyboardInterrupt:
             status = "interrupted"
@@ -235,7 +235,7 @@ def _run(trainer: Trainer, inputs: tuple) -> tuple:
     at, log = trainer.run(*inputs)
     finite = all_finite(jax.tree.leaves(at.params))
     # One array, because each costs a transfer.
-    return at, log, jnp.stack([at.steps, at.skipped, finite, at.diverged, ended_badly(at)])
+    return at, log, jnp.stack([at.steps, at.skipped, finite, at.diverged, was_diverging(at)])
 
 
 def _over_arrays(

@@ -179,7 +179,7 @@ class Trainer(NamedTuple):
         return at, log._replace(params=log.params and log.params[0])
 
 
-def ended_badly(at: LoopState) -> jax.Array:
+def was_diverging(at: LoopState) -> jax.Array:
     """Whether a run diverged, or was on its way when it ended."""
     most = jnp.minimum(at.steps, jnp.maximum(at.steps // 2, 3))
     return at.diverged | (at.nonfinite > 0) & (at.nonfinite >= most) | (at.exploded >= 2)

@@ -16,9 +16,9 @@ from gradtx.core.leaves import strong
 from gradtx.core.settings import COUNT, Tree, signature
 from gradtx.progress_bar import open_bar
 from gradtx.staging.compiling import call_compiled
-from gradtx.staging.tracing import equations
+from gradtx.staging.tracing import footprint
 from gradtx.training.batching import batching, held_out_arrays, is_stream
-from gradtx.training.loop import Trainer, begin, check_noise, ended_badly
+from gradtx.training.loop import Trainer, begin, check_noise, was_diverging
 from gradtx.training.losses import Call, Loss, split
 from gradtx.training.ranking import Sweep, Trial
 
@@ -164,14 +164,14 @@ def _groups(factory: Callable, grid: dict[str, list]) -> list[tuple[tuple, list[
 
 
 def _run_all(
-    trainer: Trainer | Callable,
+    trainer: Any,
     factory: Callable,
     has_key: bool,
     memory: int,
     seeds: int,
     data: tuple,
 ) -> tuple:
-    """With no start in `data`, `trainer` makes a start and a trainer from a random key."""
+    """`trainer` is a `Trainer`, or a function from a random key to a start and its `Trainer`."""
     runs, (start, model_state, train, evaluated, steps) = data
 
     @jax.jit
@@ -188,14 +188,11 @@ def _run_all(
             path = jax.tree.map(
                 lambda x, rows: jnp.concatenate([x[None], rows]), trained, log.params
             )
-        return own.evaluation(at.call(evaluated)), ended_badly(at), log.loss, path
+        return own.evaluation(at.call(evaluated)), was_diverging(at), log.loss, path
 
-    # No run holds more than all of its intermediate values together, and most hold far less.
-    traced = jax.make_jaxpr(run_one)(jax.tree.map(lambda x: x[0], runs))
-    values = [x.aval for equation in equations(traced) for x in equation.outvars]
-    footprint = sum(x.size * x.dtype.itemsize for x in values if hasattr(x, "dtype")) // 4
+    bytes_a_run = footprint(jax.make_jaxpr(run_one)(jax.tree.map(lambda x: x[0], runs))) // 4
     count = len(runs[1])
-    rounds = -(-count // max(memory // max(footprint, 1), 1))
+    rounds = -(-count // max(memory // max(bytes_a_run, 1), 1))
     # Equal rounds share one compilation, so the last one repeats some runs.
     padded = np.arange(rounds * -(-count // rounds)).reshape(rounds, -1) % count
     outcomes = jax.lax.map(jax.vmap(run_one), jax.tree.map(lambda x: x[padded], runs))

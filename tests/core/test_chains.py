@@ -61,7 +61,7 @@ def test_a_plain_pair_runs(kind):
     tx = gx.chain(plain, gx.sgd(0.1))
     assert_allclose(updates_for(tx, jnp.ones(3), ONE), [-0.1, -0.2, -0.3], 1e-6)
     assert_allclose(tx.update(ONE, tx.init(ONE), ONE, value=1.0, grad=ONE)[0], -0.1)
-    assert "update" in str(tx) and tx == gx.chain(kind(jnp.zeros_like, update), gx.sgd(0.1))
+    assert "0x" not in str(tx) and tx == gx.chain(kind(jnp.zeros_like, update), gx.sgd(0.1))
 
 
 def test_a_pair_that_borrows_a_recipes_update_keeps_its_own_init():

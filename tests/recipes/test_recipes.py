@@ -20,7 +20,7 @@ PARAMS = {
     "w": RNG.normal(size=(5, 7)),
     "stack": RNG.normal(size=(6, 2, 4)),
     "b": np.zeros(7),
-    "s": 2.0,
+    "s": np.array(2.0),
 }
 GRADIENTS = jax.tree.map(lambda p: RNG.normal(0.3, size=(40, *np.shape(p))), PARAMS)
 MASK = {"w": True, "stack": True, "b": False, "s": False}
