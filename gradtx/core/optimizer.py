@@ -150,7 +150,8 @@ def _update_on_loss(
     others = {name: x for name, x in extras.items() if name not in arrays}
     layout = match_gradients(gradients, params, ())[0]
     if "value_fn" in extras and partition(rule)[0].is_closed:
-        others = {"value_fn": trace(loss_of_leaves(extras, layout), layout.types)}
+        traced = trace(loss_of_leaves(extras, layout), layout.types)
+        others = {"value_fn": traced} if isinstance(traced, Traced) else others
     data = gradients, state, params, arrays
     return call_compiled(_update_within, rule, others, _outer_carries.get(), data)
 

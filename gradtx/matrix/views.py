@@ -215,9 +215,8 @@ class Group(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return sum(view.blocks[0] for _, view in self.members), *self.members[0][1].as_wide.blocks[
-            1:
-        ]
+        count = sum(view.blocks[0] for _, view in self.members)
+        return count, *self.members[0][1].as_wide.blocks[1:]
 
     @property
     def sides(self) -> dict[str, int]:

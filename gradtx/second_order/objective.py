@@ -17,7 +17,7 @@ from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.curvature.operator import Loss, hessian_matrix, hessian_product_or_estimate, scalar_loss
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
-from gradtx.staging.tracing import Traced, trace
+from gradtx.staging.tracing import Traced, is_data, trace
 
 
 class Point(NamedTuple):
@@ -115,8 +115,7 @@ def objective_of(context: Context, purpose: str) -> Objective:
         return Objective(Space(layout), loss, problem)
     if not isinstance(loss, Traced):
         # As values of this trace, its data are not compiled into the loops that call it.
-        loss = trace(loss, layout.types)
-        loss = dataclasses.replace(loss, data=list(map(jnp.copy, loss.data)))
+        loss = jax.tree.map(lambda x: jnp.copy(x) if is_data(x) else x, trace(loss, layout.types))
     return Objective(Space(layout), loss, Problem(tuple(loss_arguments(extras).values())))
 
 

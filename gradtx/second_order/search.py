@@ -65,7 +65,7 @@ class Search(Rule):
                 "add the penalty to the loss"
             )
         start, record = _current_point(objective, context.extras), buffers["search"]
-        # A driver's loss, which never changes, is not traced here.
+        # A driver's loss never changes, and is not traced here.
         checksum = _checksum(objective.fun) if isinstance(objective.fun, Traced) else jnp.uint32(0)
         unchanged = v.equal(record["point"], start.x) & (record["objective"] == checksum)
         unchanged &= record["value"] == start.value
@@ -144,11 +144,11 @@ def value_and_grad_from_state(fun: Callable) -> Callable:
     return value_and_grad
 
 
-def _value_and_grad(loss: Traced, data: tuple[Leaves, dict | None]) -> tuple[jax.Array, Leaves]:
+def _value_and_grad(loss: Callable, data: tuple[Leaves, dict | None]) -> tuple[jax.Array, Leaves]:
     space, record = Space(Layout(data[0])), data[1]
     objective = Objective(space, loss, Problem())
     # What a host callback computes can change without a trace of it.
-    if record is None or "callback" in repr(loss.program.key):
+    if record is None or not isinstance(loss, Traced) or "callback" in repr(loss.program.key):
         point = objective.at(space.point)
     else:
         same_loss = record["objective"] == _checksum(loss)

@@ -14,7 +14,7 @@ from gradtx.second_order.objective import Objective, Point
 from gradtx.second_order.trust_region import Outcome
 from gradtx.solvers.result import CONVERGED, RUNNING, SEARCH_FAILED, UNBOUNDED
 
-# Each probe moves by a multiple of: a few ulps, the direction of least curvature, and the Newton step.
+# Each probe moves by a multiple of: a few ulps, the flattest direction, and the Newton step.
 _PROBES = [(1, 0, 0), (-3, 0, 0), (8, 0, 0)] + [(0, t, 0) for t in (1e-2, -1e-2, 1e-4, -1e-4)]
 _PROBES += [(0, 0, 1)]
 # A loss that cancels large terms is a staircase, whose treads may be far wider than an ulp. These

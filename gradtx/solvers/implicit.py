@@ -19,13 +19,12 @@ from gradtx.second_order.objective import Point
 from gradtx.solvers.loop import DENSE_LIMIT, Run
 from gradtx.solvers.result import CONVERGED
 from gradtx.staging.compiling import partition
-from gradtx.staging.tracing import Traced
 
 
 class Inputs(NamedTuple):
     """All that a solution depends on."""
 
-    fun: Traced
+    fun: Callable
     method: Rule | None  # Its numbers, such as a penalty's strength, can have derivatives too.
     bounds: Any
     start: Vector

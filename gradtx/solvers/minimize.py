@@ -29,7 +29,7 @@ from gradtx.solvers.implicit import Inputs, differentiable
 from gradtx.solvers.loop import DENSE_LIMIT, Plan, Run, solve
 from gradtx.solvers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
 from gradtx.staging.compiling import call_compiled, partition
-from gradtx.staging.tracing import Traced, trace
+from gradtx.staging.tracing import trace
 
 
 class _Options(NamedTuple):
@@ -146,7 +146,7 @@ _STEPS = Interval(0, 2**31 - 1, integer=True)
 
 
 def _minimize(
-    fun: Traced, method: Rule | None, args: tuple, options: _Options, data: tuple
+    fun: Callable, method: Rule | None, args: tuple, options: _Options, data: tuple
 ) -> Result:
     params, bounds = data
     given = Layout(params)

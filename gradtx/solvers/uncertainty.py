@@ -12,7 +12,7 @@ from gradtx.curvature.operator import jacobian_products
 from gradtx.linalg import vectors as v
 from gradtx.second_order.levenberg_marquardt import DENSE_PARAMETERS
 from gradtx.staging.compiling import call_compiled
-from gradtx.staging.tracing import Traced, trace
+from gradtx.staging.tracing import trace
 
 
 def standard_errors(residuals: Callable, params: Tree, *, args: tuple = ()) -> Tree:
@@ -33,7 +33,7 @@ def standard_errors(residuals: Callable, params: Tree, *, args: tuple = ()) -> T
         return layout.place(call_compiled(_standard_errors, traced, layout.trainable))
 
 
-def _standard_errors(residuals: Traced, leaves: list) -> Tree:
+def _standard_errors(residuals: Callable, leaves: list) -> Tree:
     space = v.Space(Layout(leaves))
     v.check_dense(n := v.size(space.point), DENSE_PARAMETERS, "standard_errors", "fewer")
     flat = lambda x: v.outputs_as_vector(residuals(space.join(x)))

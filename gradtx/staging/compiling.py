@@ -26,10 +26,8 @@ class Static:
     def __init__(self, treedef: Any, leaves: list) -> None:
         self.treedef, self.leaves = treedef, leaves
         # Without the programs themselves, which may hold arrays.
-        self.key: Any = (
-            treedef,
-            *((type(x), getattr(x, "key", None) or hashable(x)) for x in leaves),
-        )
+        keys = (x.key if isinstance(x, Program) else hashable(x) for x in leaves)
+        self.key: Any = treedef, *map(type, leaves), *keys
         self._hash = hash(self.key)
 
     def fill(self, arrays: Iterable, floats: Iterable) -> Any:

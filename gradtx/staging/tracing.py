@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,6 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 _ARRAYS = jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct
+_HOST = np.ndarray | int | complex  # Floats stay as they are, to be sent in one array.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 
 
@@ -70,11 +72,12 @@ def is_data(leaf: Any) -> bool:
     )
 
 
-def trace(fn: Callable, example: Any, *args: Any, order: int = 2) -> Traced:
+def trace(fn: Callable, example: Any, *args: Any, order: int = 2) -> Callable[[Any], Any]:
     """`x -> fn(x, *args)` as it acts now, for a tree `x` of arrays that are like `example`.
 
-    The numbers in `args`, and the arrays and floats that `fn` reads, are the result's data.
-    Custom derivative rules count up to this `order`, by default the Hessian's.
+    The result is a `Traced`, whose data are the numbers in `args` and the arrays and floats that
+    `fn` reads. Custom derivative rules count up to this `order`, by default the Hessian's. If they
+    cannot be traced apart from the caller, the result is a plain function.
     """
     treedef: Any
     leaves, treedef = jax.tree.flatten(args)
@@ -89,15 +92,32 @@ def trace(fn: Callable, example: Any, *args: Any, order: int = 2) -> Traced:
     program = reader.read(jaxpr, jax.tree.structure(shapes))
     # JAX reuses its float32 copy of a NumPy array for as long as anything holds that copy, even
     # after the array has changed. So nothing here may hold it, not even a call in flight.
-    data = [np.array(x) if isinstance(x, np.ndarray) else x for x in numbers + reader.constants]
+    data = [np.array(x) if isinstance(x, _HOST) else x for x in numbers + reader.constants]
+    if reader.hides_rules:
+        try:
+            gradient = jax.make_jaxpr(functools.partial(_pull_back, program))(data, example)
+            key = program.key, reader.nested(gradient, order - 1)
+        except Exception:  # Whatever is wrong will show if the caller does differentiate it.
+            arrays = jax.device_put(numbers)
+            return lambda x: call(x, arrays)
+        program = dataclasses.replace(program, key=key, holds_arrays=reader.holds_arrays)
     return Traced(program, data)
+
+
+def _pull_back(program: Program, data: list, example: Any) -> Any:
+    def outputs(x: Any) -> list:
+        leaves = jax.tree.leaves(Traced(program, data)(x))
+        return [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+
+    values, pull = jax.vjp(outputs, example)
+    return pull(values)
 
 
 class _Reader:
     """Numbers a jaxpr's values in order of use, and takes its constants out."""
 
     def __init__(self, order: int) -> None:
-        self.order, self.holds_arrays = order, False
+        self.order, self.holds_arrays, self.hides_rules = order, False, False
         self.constants: list = []
         self._steps: list = []
         self._key: list = []
@@ -128,7 +148,7 @@ class _Reader:
             if not hasattr(atom, "val"):  # It is no literal.
                 return positions[atom]
             # XLA turns a power with a known exponent into products and roots.
-            if atom.aval.dtype == _float() and primitive != "pow":
+            if _fits_a_float(atom.aval.dtype) and primitive != "pow":
                 return self._constant(float(atom.val), atom.aval)
             return self._add(atom, (atom.aval, _digest(atom.val)))[0]
 
@@ -146,55 +166,41 @@ class _Reader:
 
     def _param(self, value: Any) -> Hashable:
         if isinstance(value, Jaxpr):
-            return self._nested(value, self.order)
+            return self.nested(value, self.order)
         if type(value) is list or isinstance(value, tuple):
             return type(value), *map(self._param, value)
         return hashable(value)
 
-    def _nested(self, jaxpr: Jaxpr, order: int) -> Hashable:
+    def nested(self, jaxpr: Jaxpr, order: int) -> Hashable:
+        """The key of a jaxpr whose constants must stay in it."""
         known = _nested_keys.setdefault(jaxpr, {})
         if order not in known:
             reader = _Reader(order)
             key = reader.read(jaxpr).key, *map(_digest, reader.constants)
             has_arrays = any(type(x) is not float for x in reader.constants)
-            known[order] = key, reader.holds_arrays or has_arrays
-        self.holds_arrays |= known[order][1]
-        return known[order][0]
+            known[order] = key, reader.holds_arrays or has_arrays, reader.hides_rules
+        key, holds_arrays, hides_rules = known[order]
+        self.holds_arrays |= holds_arrays
+        self.hides_rules |= hides_rules
+        return key
 
-    def _derivative(self, eqn: JaxprEqn) -> Hashable:
-        """A custom derivative rule is a closure that the trace does not show, so trace it too."""
-        rules = tuple(eqn.params[name] for name in eqn.params if name in _RULES)
-        if not rules or not self.order:
+    def _derivative(self, eqn: Any) -> Hashable:
+        """A custom derivative rule is a closure that the trace does not show, so trace it too.
+
+        A forward rule can mostly be traced by itself, which is far quicker than the whole gradient.
+        """
+        if _RULES.isdisjoint(eqn.params) or not self.order:
             return None
-        # A rule may refuse to run, in any way, for inputs that nobody will differentiate.
-        with contextlib.suppress(Exception):
-            return self._nested(_trace_rule(eqn), self.order - 1)
-        return rules
+        if rule := eqn.params.get("jvp_jaxpr_fun"):
+            is_zero = [False] * (len(eqn.invars) - eqn.params["num_consts"])
+            with contextlib.suppress(Exception):  # It may refuse some tangents, in any way.
+                return self.nested(ClosedJaxpr(*rule.call_wrapped(*is_zero)[:2]), self.order - 1)
+        self.hides_rules = True
+        return None
 
 
 # A jitted function, such as most of `jax.numpy`, brings the same jaxpr to every trace.
 _nested_keys: weakref.WeakKeyDictionary[Jaxpr, dict] = weakref.WeakKeyDictionary()
-
-
-def _trace_rule(eqn: Any) -> Jaxpr:
-    fixed = eqn.params["num_consts"]
-    if rule := eqn.params.get("jvp_jaxpr_fun"):
-        is_zero = [
-            eqn.params["symbolic_zeros"] and not jnp.issubdtype(atom.aval.dtype, jnp.inexact)
-            for atom in eqn.invars[fixed:]
-        ]
-        return ClosedJaxpr(*rule.call_wrapped(*is_zero)[:2])
-
-    def pull_back(*inputs: jax.Array) -> tuple:
-        def call(*args: jax.Array) -> list:
-            params = eqn.primitive.get_bind_params(eqn.params)
-            results = eqn.primitive.bind(*inputs[:fixed], *args, **params)
-            return [x for x in results if jnp.issubdtype(x.dtype, jnp.inexact)]
-
-        outputs, pull = jax.vjp(call, *inputs[fixed:])
-        return pull(outputs)
-
-    return jax.make_jaxpr(pull_back)(*(atom.aval for atom in eqn.invars))
 
 
 def _hides_constants(eqn: JaxprEqn) -> bool:
@@ -204,8 +210,9 @@ def _hides_constants(eqn: JaxprEqn) -> bool:
     return bool(eqn.params["jaxpr"].consts) or any(map(_hides_constants, eqn.params["jaxpr"].eqns))
 
 
-def _float() -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(float)
+def _fits_a_float(dtype: Any) -> bool:
+    widest = jax.dtypes.canonicalize_dtype(float)
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= widest.itemsize
 
 
 def _digest(value: Any) -> bytes:

@@ -1,5 +1,6 @@
 """The compiled training loop behind `fit` and `sweep`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,6 @@ from gradtx.first_order.guards import OnlyIf
 from gradtx.linalg import vectors as v
 from gradtx.second_order.objective import Objective, Problem
 from gradtx.second_order.search import recall_or_evaluate, recorded
-from gradtx.staging.tracing import Traced
 from gradtx.training.losses import Call
 from gradtx.training.shuffle import shuffled
 
@@ -82,8 +82,8 @@ def check_noise(tx: Any, state: Tree, has_key: bool, minibatches: bool) -> None:
 
 
 class Trainer(NamedTuple):
-    losses: dict[int, Traced]  # For each size of batch.
-    evaluation: Traced | None
+    losses: dict[int, Callable]  # For each size of batch.
+    evaluation: Callable | None
     tx: Any
     options: LoopOptions
     vectorized: bool = False

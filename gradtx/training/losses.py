@@ -12,7 +12,7 @@ from gradtx.core.data import count_examples, mean_over_batches, take_rows
 from gradtx.core.leaves import Layout, is_none, strong, widen
 from gradtx.core.settings import Tree, signature
 from gradtx.curvature.operator import scalar_loss
-from gradtx.staging.tracing import Traced, trace
+from gradtx.staging.tracing import trace
 
 EVALUATION_BATCH = 1024
 
@@ -62,7 +62,7 @@ class Loss:
             raise TypeError("with model_state, the loss must return a pair (loss, new state)")
         return widen(scalar_loss(out[0])), out[1]
 
-    def for_training(self, example: Call, batch_size: int | None) -> dict[int, Traced]:
+    def for_training(self, example: Call, batch_size: int | None) -> dict[int, Callable]:
         """The loss and the model's new state, for each size of batch. 0 stands for all the data."""
         train = functools.partial(self._call, train=True)
         if batch_size is None:
@@ -71,7 +71,7 @@ class Loss:
         rows = lambda size: jax.ShapeDtypeStruct((size,), jnp.uint32)
         return {size: _traced(train, example._replace(rows=rows(size))) for size in sizes}
 
-    def for_evaluation(self, example: Call, batch_size: int | None) -> Traced:
+    def for_evaluation(self, example: Call, batch_size: int | None) -> Callable:
         """The mean loss on all the data."""
         size = batch_size and max(batch_size, EVALUATION_BATCH)
         if size:  # Equal batches share one compilation.
@@ -85,7 +85,7 @@ class Loss:
         return _traced(evaluate, example)
 
 
-def _traced(fn: Callable, example: Call) -> Traced:
+def _traced(fn: Callable, example: Call) -> Callable:
     """With its data on the device, since a run calls it many times."""
     place = lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x
     return jax.tree.map(place, trace(fn, example))

@@ -1,6 +1,7 @@
 """Adafactor and Prodigy against Optax, and NorMuon against its paper."""
 
 import ast
+import functools
 import inspect
 from pathlib import Path
 
@@ -63,11 +64,14 @@ def test_uses_public_names_only(file):
         },
     ],
 )
-def test_adafactor_agrees_with_optax(settings, x64):
+def test_adafactor_agrees_with_optax(settings, x64, monkeypatch):
+    # Optax computes its decay in float32, which would hide smaller differences.
+    in_float64 = lambda count, power: 1 - (jnp.float64(count) + 1) ** -power
+    stage = functools.partial(optax.scale_by_factored_rms, decay_rate_fn=in_float64)
+    monkeypatch.setattr("optax._src.factorized.scale_by_factored_rms", stage)
     settings = {"learning_rate": 0.01} | settings
     ours, theirs = (follow(lib.adafactor(**settings), GRADIENTS, PARAMS) for lib in (gx, optax))
-    # Optax computes its decay in float32.
-    chex.assert_trees_all_close(ours, theirs, rtol=2e-6, atol=1e-7)
+    chex.assert_trees_all_close(ours, theirs, rtol=1e-10, atol=1e-10)
 
 
 def test_adafactor_holds_gradients_whose_squares_are_out_of_range():

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import gradtx as gx
@@ -140,6 +141,15 @@ def test_every_caller_sees_new_data_and_compiles_nothing_for_it(name, compilatio
     assert seen == 0
 
 
+def test_new_numbers_of_any_type_in_args_compile_nothing(compilations):
+    loss = lambda x, n, z, r: (n + abs(z) + r) * x**2
+    for value in 1, 2:
+        compilations.clear()
+        rate = gx.curvature.best_rate(loss, 1.0, value, value * 1j, np.float32(value))
+        assert float(rate) == pytest.approx(1 / (6 * value))
+    assert not compilations
+
+
 def test_an_operations_parameters_count():
     rates = [gx.curvature.best_rate(lambda x, n=n: x**n, 1.0) for n in (2, 4, 2.0, 4.0)]
     assert_allclose(rates, [1 / 2, 1 / 12] * 2, 1e-6)
@@ -163,6 +173,28 @@ def test_a_custom_derivative_rule_is_seen(mode, is_array, compilations):
     assert not compilations
     slope[:] = [3.0]
     assert_allclose(step(), -3)
+
+
+def test_a_rule_may_close_over_the_data():
+    def loss(x, y):
+        square = jax.custom_vjp(lambda x: ((x - y) ** 2).sum())
+        square.defvjp(lambda x: (square(x), x), lambda x, g: (2 * (x - y) * g,))
+        return square(x)
+
+    for y in ZERO + 1, ZERO + 3:
+        assert_allclose(gx.fit(loss, ZERO, y, gx.sgd(0.5), **QUIET).params, y)
+        assert gx.curvature.forecast(loss, ZERO, y, update=y).first_order == -2 * y @ y
+
+
+def test_a_loss_with_an_ode_solver_compiles_once(compilations):
+    loss = lambda rate, end: (
+        (odeint(lambda y, t, k: -k * y, 1.0, jnp.arange(2.0), rate)[1] - end) ** 2
+    )
+    for end in 0.0, 1.0:
+        compilations.clear()
+        found = gx.fit(lambda rate, end=end: loss(rate, end), 0.0, (), gx.sgd(1), **QUIET).params
+        assert float(found) == pytest.approx(2 * (1 - end), abs=1e-4)
+    assert not compilations
 
 
 def test_the_searchs_record_is_for_one_loss_alone():
