@@ -58,7 +58,7 @@ def with_scipy(residuals, **options):
         fun, jac = lambda p: np.asarray(values(p, y)), lambda p: np.asarray(jacobian(p, y))
         try:
             return scipy.optimize.least_squares(fun, np.asarray(start), jac, **options).x
-        except ValueError, np.linalg.LinAlgError:  # It met a NaN.
+        except (ValueError, np.linalg.LinAlgError):  # It met a NaN.
             return start
 
     return solve

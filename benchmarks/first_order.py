@@ -22,6 +22,8 @@ TREES = {
 }
 NAMES = "sgd adagrad adadelta rmsprop adam adamw nadam amsgrad adamax adabelief lion lamb"
 OPTIMIZERS = {name: lambda lib, name=name: getattr(lib, name)(1e-3) for name in NAMES.split()} | {
+    "adafactor": lambda lib: lib.adafactor(1e-3),
+    "prodigy": lambda lib: (optax.contrib if lib is optax else lib).prodigy(),
     "momentum": lambda lib: lib.sgd(1e-3, 0.9),
     "clip+adamw": lambda lib: lib.chain(
         lib.clip_by_global_norm(1.0), lib.adamw(optax.cosine_decay_schedule(1e-3, 10**6))
@@ -39,7 +41,8 @@ class Run:
     def __init__(self, lib, make, grads, jit):
         self.lib, self.tx, self.grads = lib, make(lib), grads
         params = jax.tree.map(jnp.cos, grads)
-        self.carry = params, self.tx.init(params)
+        # Optax's Prodigy keeps the parameters themselves, which cannot be donated twice.
+        self.carry = params, jax.tree.map(jnp.copy, self.tx.init(params))
         self.step = jax.jit(self.plain_step, donate_argnums=0) if jit else self.plain_step
 
     def plain_step(self, carry, grads):

@@ -43,7 +43,7 @@ def from_scipy(method, **options):
                     options=options | {"maxiter": MAX_STEPS},
                     **extra,
                 )
-            except ValueError, np.linalg.LinAlgError:  # It met a NaN.
+            except (ValueError, np.linalg.LinAlgError):  # It met a NaN.
                 return start, False
             return result.x, result.success
 
