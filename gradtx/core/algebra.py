@@ -14,7 +14,7 @@ from gradtx.core.gain import Gain
 from gradtx.core.leaves import Layout, Leaves, cast, map_leaves
 from gradtx.core.numerics import average, norm
 from gradtx.core.rule import Buffers, Context, Declared, Kind, Part, Rule
-from gradtx.core.settings import Real, Scalar, Schedule, Scheduled, complement
+from gradtx.core.settings import Real, Scalar, Schedule, Scheduled, Setting, complement
 from gradtx.core.transformation import Stage, recipe, rule_of
 
 
@@ -157,7 +157,10 @@ def ratio(numerator: Stage, denominator: Stage) -> Rule:
 class Blend(Parallel):
     """Its merge is a weighted sum."""
 
-    rate_factor = 1.0
+    @property
+    def rate_factor(self) -> Setting:  # type: ignore[override]
+        factors = [rule.rate_factor for branch in self.branches for rule in branch.walk()]
+        return 1.0 if all(isinstance(x, float) and x == 1 for x in factors) else None
 
     def gain(self, gain: Gain, done: Part) -> Gain:
         factors, *flags = zip(*(x.gain(gain) for x in done.buffers["branches"]), strict=True)

@@ -231,7 +231,7 @@ def _bind(rule: Rule, layout: Layout, fetch: Callable) -> Part:
         for name, value in vars(rule).items():
             if isinstance(value, Rule):
                 contents[name] = bind(value, rule.scope(name, layout), storage)
-            elif type(value) is tuple and value and isinstance(value[0], Rule):
+            elif type(value) in (tuple, list) and value and isinstance(value[0], Rule):
                 contents[name] = [bind(x, rule.scope(name, layout), storage) for x in value]
         return Part(rule, layout, contents)
 

@@ -7,8 +7,9 @@ import inspect
 import math
 import operator
 import sys
+import types
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,8 @@ type Tree = Any  # Any class can be registered as a pytree.
 type Scalar = float | jax.Array | np.ndarray | np.number
 type Setting = Any  # A rule's field: a number, or a schedule until an update evaluates it.
 
-# In float32, a schedule that ends at 0 can overshoot it by this much. Its first value cannot.
+# In float32, a schedule that ends at 0 can overshoot it by this much, times its first value if
+# that is above 1. The first value itself cannot.
 _OVERSHOOT = 2.0**-18
 
 
@@ -57,7 +59,9 @@ class Interval:
         if _is_narrow_float(number.dtype):
             wanted += f" after rounding to {number.dtype} ({_WIDER})"
         number = number.astype(float)
-        legal = self._contains(number, slack or 0.0).all() and (self.array or number.ndim == 0)
+        legal = self._contains(number, 0.0 if slack is None else np.asarray(slack)).all() and (
+            self.array or number.ndim == 0
+        )
         if not legal or (self.integer and number % 1):
             raise ValueError(f"{wanted}, not {value}")
         if number.ndim:
@@ -102,13 +106,19 @@ class Schedule:
         value = self.fn(count)
         if self.range is None:
             return value
-        if isinstance(value, jax.core.Tracer):
-            return self.range.check(self.name, value, jnp.where(count == 0, 0, _OVERSHOOT))
-        if isinstance(value, jax.Array) and not value.ndim:
+        is_traced = isinstance(value, jax.core.Tracer)
+        if isinstance(value, jax.Array) and not is_traced and not value.ndim:
             value = value.item()
-        is_doubtful = type(value) is float and value < self.range.low
-        has_begun = is_doubtful and not isinstance(count, jax.core.Tracer) and count > 0
-        return self.range.check(self.name, value, _OVERSHOOT if has_begun else 0.0)
+        may_be_low = is_traced or (np.asarray(value) < self.range.low).any()
+        return self.range.check(
+            self.name, value, self._slack(count, is_traced) if may_be_low else 0
+        )
+
+    def _slack(self, count: jax.Array, is_traced: bool) -> Scalar:
+        if isinstance(count, jax.core.Tracer) and not is_traced:
+            return 0.0  # The value does not depend on the count, so it is the first value too.
+        first = jnp.abs(jnp.asarray(self.fn(np.int32(0))))
+        return jnp.where(count == 0, 0, _OVERSHOOT * jnp.maximum(first, 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,19 +129,21 @@ class Selection:
     leaves: tuple
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Selector:
-    """A setting, such as a mask, that is a function of the parameters."""
+    """A setting, such as a mask, that chooses among the parameters. It is read at every update."""
 
-    fn: Callable
+    choice: Any  # A tree, or a function from the parameters to one.
 
     @classmethod
     def check(cls, name: str, value: Any) -> Any:
-        return cls(value) if callable(value) and not isinstance(value, cls) else value
+        return value if value is None or isinstance(value, bool | cls) else cls(value)
 
     def __call__(self, params: Tree) -> Tree:
         # An Equinox module is callable, but one that holds the choices is a tree like any other.
-        return self.fn if type(self.fn) is type(params) else self.fn(params)
+        is_function = callable(self.choice) and type(self.choice) is not type(params)
+        return self.choice(params) if is_function else self.choice
 
 
 def derive(fn: Callable, *settings: Setting) -> Setting:
@@ -173,15 +185,22 @@ def signature(fn: Callable) -> inspect.Signature:
 
 def checker(fn: Callable) -> Callable[..., inspect.BoundArguments]:
     """A function that binds arguments as `fn` would, and checks those annotated with a kind."""
-    declared, checks = signature(fn), {}
+    declared = signature(fn)
+    checks: dict[str, Callable] = {}
     for name, parameter in declared.parameters.items():
         annotation = parameter.annotation
         if isinstance(annotation, str):
             with contextlib.suppress(NameError):
                 annotation = eval(annotation, inspect.unwrap(fn).__globals__)
-        for kind in getattr(getattr(annotation, "__value__", annotation), "__metadata__", ()):
-            if isinstance(kind, Interval) or kind is Selector:
-                checks[name] = kind.check
+        is_union = get_origin(annotation) in (Union, types.UnionType)
+        for member in get_args(annotation) if is_union else [annotation]:
+            for kind in getattr(getattr(member, "__value__", member), "__metadata__", ()):
+                if isinstance(kind, Interval):
+                    checks[name] = dataclasses.replace(
+                        kind, optional=kind.optional or is_union
+                    ).check
+                elif kind is Selector:
+                    checks[name] = kind.check
 
     def check(*args: Any, **kwargs: Any) -> inspect.BoundArguments:
         try:

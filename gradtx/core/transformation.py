@@ -166,7 +166,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
 def _show(value: Any) -> str:
     """`repr`, with functions by name and not by address."""
     if isinstance(value, Schedule | Selector):
-        return _show(value.fn)
+        return _show(value.fn if isinstance(value, Schedule) else value.choice)
     if isinstance(value, optax.GradientTransformation) and not isinstance(value, Transformation):
         return f"<{_show(value.update)}>"
     if callable(value):
@@ -222,4 +222,5 @@ def rule_of(stage: Stage) -> Rule:
 
 def for_compiling(tx: Any, params: Tree) -> Any:
     """`tx` with the same state, in the form in which most calls share a compilation."""
-    return _recipe_of(tx).traced(params) if _is_recipe(tx) else tx
+    is_own = isinstance(tx, Rule) or _is_recipe(tx)
+    return Optimizer(rule_of(tx)).traced(params) if is_own else tx

@@ -59,6 +59,7 @@ class _Checks:
         grad = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grad)
         extras = accepted_by(self._tx.update, {"value": value, "grad": grad, "value_fn": loss})
         updates, state = self._tx.update(grad, state, params, **extras)
+        Layout(params).pick(updates, "the updates")  # It refuses another shape.
         return optax.apply_updates(params, updates), state
 
     def _run(self, params: Tree, steps: int, scale: float = 1.0) -> tuple[Tree, Tree]:
@@ -163,6 +164,8 @@ def check(tx: Stage, *, remaining: float = 1.0, skip: Collection[str] = ()) -> N
     rule = rule_of(tx)
     if not rule.makes_step and not isinstance(rule, Adapter):
         tx = chain(tx, scale_by_learning_rate(0.05))
+    elif tx is rule:
+        tx = chain(rule)
     checks, broken = _Checks(tx, remaining), {}
     for name in (name for name in names if name not in skip):
         run: Callable = getattr(checks, name)

@@ -129,14 +129,49 @@ def bias_correction(decay: Decay, *, root: bool = False, ahead: int = 0) -> Rule
     return BiasCorrection(complement(decay), callable(decay), root, ahead)
 
 
+class Nesterov(Debiased):
+    """NAdam's blend of the mean and the input. Correcting each first could overflow the input."""
+
+    mean: Rule
+
+    rate_factor = 1.0
+
+    def _weights(self, buffers: Buffers, count: jax.Array, steps: int) -> list[Scalar]:
+        now, ahead = (self.share(buffers, count, steps + more) for more in (0, 1))
+        return [(1 - self.weight) / ahead, self.weight / now]
+
+    def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
+        mean, weights = (
+            buffers["mean"].run(inputs, context),
+            self._weights(buffers, context.count, 1),
+        )
+        outputs = map_leaves(_weighted_sum, (mean.outputs, inputs), weights)
+        return outputs, self.advanced(buffers) | {"mean": mean}
+
+    def gain(self, gain: Gain, done: Part) -> Gain:
+        of_mean, weights = (
+            done.buffers["mean"].gain(gain),
+            self._weights(done.buffers, done.count + 1, 0),
+        )
+        return gain._replace(
+            factors=map_leaves(_weighted_sum, (of_mean.factors, gain.factors), weights)
+        )
+
+
+def _weighted_sum(x: jax.Array, y: jax.Array, of_x: Scalar, of_y: Scalar) -> jax.Array:
+    return of_x * x + of_y * y
+
+
 @recipe
 def debiased_ema(decay: Decay, *, nesterov: bool = False, dtype: Any = None) -> Stage:
     """Adam's numerator: the bias-corrected average, or with `nesterov` NAdam's. One buffer.
 
     >>> momentum = gradtx.debiased_ema(0.9)
     """
-    mean = chain(scale_by_ema(decay, dtype=dtype), bias_correction(decay, ahead=int(nesterov)))
-    return mix(decay, mean, bias_correction(decay)) if nesterov else mean
+    mean = scale_by_ema(decay, dtype=dtype)
+    if nesterov:
+        return Nesterov(complement(decay), callable(decay), rule_of(mean))
+    return chain(mean, bias_correction(decay))
 
 
 @recipe

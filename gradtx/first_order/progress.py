@@ -1,6 +1,5 @@
 """Reads how far a run has come."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from gradtx.core.adapter import Adapter
+from gradtx.core.algebra import Chain, Wrapper
+from gradtx.core.rule import Rule
 from gradtx.core.settings import Schedule, Tree
 from gradtx.core.transformation import Transformation, rule_of
 from gradtx.first_order.scaling import LearningRate
@@ -44,9 +45,10 @@ def step_count(state: Tree) -> jax.Array:
 def learning_rate(tx: Transformation, state: Tree) -> jax.Array:
     """The rate that the next update of `tx` will use, with every constant factor that follows it.
 
-    If `tx` runs inside an Optax wrapper, pass `tx` itself and the wrapper's state. The rate of
-    `optax.inject_hyperparams` and the cuts of `reduce_on_plateau` are read from there. After any
-    other Optax stage the rate cannot be told, which raises an error.
+    If `tx` runs inside an Optax wrapper, pass `tx` itself and the wrapper's state. The cuts of
+    `reduce_on_plateau` are read from there, and so is the `learning_rate` that
+    `optax.inject_hyperparams` last used. After any other Optax stage, a search or a function of
+    your own, the rate cannot be told, which raises an error.
 
     >>> tx = gradtx.adam(optax.linear_schedule(0.5, 0.0, 2))
     >>> print(gradtx.learning_rate(tx, tx.update(1.0, tx.init(0.0))[1]))
@@ -62,29 +64,43 @@ def learning_rate(tx: Transformation, state: Tree) -> jax.Array:
 
 
 def rate_if_known(tx: Any, state: Tree) -> jax.Array | None:
-    rules = list(rule_of(tx).walk())
-    from_rate = list(itertools.dropwhile(lambda rule: not isinstance(rule, LearningRate), rules))
-    factors = [rule.rate_factor for rule in from_rate]
-    rate_count = sum(isinstance(rule, LearningRate) for rule in rules)
-    if injected := list(filter(_injects, jax.tree.leaves(state, _injects))):
-        factors, rate_count = (
-            [injected[0].hyperparams["learning_rate"], *factors[1:]],
-            len(injected),
-        )
+    stages = list(_in_order(rule_of(tx)))
+    injected = list(filter(_injects, jax.tree.leaves(state, _injects)))
+    sets_rate = lambda rule: isinstance(rule, LearningRate) or _is_injection(rule)
+    places = [at for at, rule in enumerate(stages) if sets_rate(rule)]
+    if len(injected) > 1 or len(places) > 1 or not (injected or places):
+        return None
+    factors = [rule.rate_factor for rule in stages[places[0] :]] if places else [None]
+    if injected:
+        factors[0] = injected[0].hyperparams["learning_rate"]
     for later in _later_states(state):
         on_plateau = isinstance(later, optax.contrib.ReduceLROnPlateauState)
         factors.append(later.scale if on_plateau else None)
-    if rate_count != 1 or any(factor is None for factor in factors):
+    if any(factor is None for factor in factors):
         return None
 
     def current(factor: Any) -> Any:
         if not isinstance(factor, Schedule):
             return factor
         # An Optax stage may hide a slower count than the chain's own.
-        wraps = any(isinstance(rule, Adapter) for rule in rules)
+        wraps = any(isinstance(rule, Adapter) for rule in stages)
         return factor(_counts(state)[0] if wraps else step_count(state))
 
     return jnp.asarray(math.prod(map(current, factors)))
+
+
+def _in_order(rule: Rule) -> Iterator[Rule]:
+    """The stages that run one after another. Branches stay within the rule that merges them."""
+    if isinstance(rule, Chain | Wrapper):
+        for part in rule.parts():
+            yield from _in_order(part)
+    else:
+        yield rule
+
+
+def _is_injection(rule: Rule) -> bool:
+    name = getattr(rule.pair_update, "__qualname__", "") if isinstance(rule, Adapter) else ""
+    return name.startswith("inject_hyperparams")
 
 
 def _injects(node: Tree) -> bool:
@@ -94,12 +110,16 @@ def _injects(node: Tree) -> bool:
 def _later_states(state: Tree) -> Iterator[Tree]:
     """The states of the stages that follow the optimizer in any `optax.chain` around it."""
     is_optimizer = lambda node: is_state(node) or _injects(node)
-    holds_it = lambda tree: any(map(is_optimizer, jax.tree.leaves(tree, is_optimizer)))
-    while holds_it(state) and not is_state(state):
-        children = jax.tree.leaves(state, lambda node, parent=state: node is not parent)  # type: ignore[misc]
-        at = next((at for at, child in enumerate(children) if holds_it(child)), None)
-        if at is None:
-            return
-        if type(state) is tuple:
-            yield from children[at + 1 :]
-        state = children[at]
+
+    def size(tree: Tree) -> int:
+        # A stateless gradtx stage has a count too, so the optimizer is the one with the most state.
+        return sum(len(x) for x in jax.tree.leaves(tree, is_optimizer) if is_optimizer(x))
+
+    if is_state(state) or not size(state):
+        return
+    children = jax.tree.leaves(state, lambda node: node is not state)
+    at = max(range(len(children)), key=lambda at: size(children[at]))
+    if type(state) is tuple:
+        yield from children[at + 1 :]
+    if children[at] is not state:
+        yield from _later_states(children[at])

@@ -42,9 +42,11 @@ class Scale(Rule):
         return gain.times(abs(1.0 * self.factor), has_rate=True)
 
     def output_kind(self, given: Kind) -> Kind:
-        # A step that is turned round points uphill, as a gradient does.
-        turns = isinstance(self.factor, float) and self.factor < 0
-        return "direction" if turns else super().output_kind(given)
+        if not isinstance(self.factor, float) or self.factor >= 0:
+            return super().output_kind(given)
+        # This is Optax's other way to write a rate. A step that is turned round points uphill, as a
+        # gradient does, and so does a gradient that is turned round in order to climb.
+        return "step" if given == "direction" and self.factor != -1 else "direction"
 
 
 @recipe
@@ -140,7 +142,7 @@ class LearningRate(Rule):
 
     gives: ClassVar[Kind] = "step"
     takes: ClassVar[Kind] = "direction"
-    misplaced = "a second rate would turn it uphill. Shorten a step with gradtx.scale(factor)"
+    misplaced = "a second rate would turn it uphill. To shorten a step, use scale(factor)"
 
     @property
     def rate_factor(self) -> Setting:  # type: ignore[override]
@@ -210,6 +212,7 @@ def add_decayed_weights(weight_decay: Rate = 0.0, mask: Mask = None) -> Rule:
 
 
 class Shrinkage(WeightDecay):
+    gives: ClassVar[Kind] = "step"
     takes: ClassVar[Kind] = "step"
     sign = -1.0
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.leaves import Leaves
-from gradtx.core.numerics import sqrt, squared
+from gradtx.core.numerics import binade, sqrt, squared
 from gradtx.core.placement import device_count, shard, with_auto_axes
 from gradtx.core.rule import Buffers, Context, Kind, Rule
 from gradtx.core.settings import Count, NonNegative, Scalar
@@ -26,7 +26,7 @@ def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
     count, spare = len(x), -len(x) % device_count(x)
     # Zeros for a few idle devices cost less than splitting every matrix over all of them.
     x = shard(jnp.pad(x, ((0, spare), (0, 0), (0, 0))), x) if spare <= count else x
-    x = x / nonzero(peaks(x))
+    x = x * binade(peaks(x))[1]
     x = x / nonzero(sqrt(squared(x).sum(axis=(1, 2), keepdims=True)))
 
     def iterate(_: jax.Array, x: jax.Array) -> jax.Array:

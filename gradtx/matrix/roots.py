@@ -1,14 +1,17 @@
 """Shampoo's preconditioner: inverse roots of the Kronecker factors."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 
 from gradtx.core.algebra import identity
 from gradtx.core.leaves import Leaves, is_narrow
 from gradtx.core.placement import with_auto_axes
-from gradtx.core.rule import Buffers, Context, Rule
+from gradtx.core.rule import Buffers, Context, Kind, Rule
 from gradtx.core.settings import Count, Decay, NonNegative, Scalar, Setting, complement
 from gradtx.core.transformation import Stage, recipe, rule_of
+from gradtx.first_order.scaling import CANCELS_RATE
 from gradtx.linalg.vectors import matmul, nonzero
 from gradtx.matrix.factors import (
     Factored,
@@ -20,6 +23,8 @@ from gradtx.matrix.factors import (
     transform,
 )
 from gradtx.matrix.views import Choices
+
+_LEAP = 1e3
 
 
 def _damped_eigh(matrix: jax.Array, eps: Scalar) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -56,6 +61,8 @@ class InverseRoots(Factored):
     eps: Scalar
 
     name, derived = "inverse_roots", "roots"
+    takes: ClassVar[Kind] = "direction"
+    misplaced = CANCELS_RATE
 
     @staticmethod
     def _refresh(state: tuple[dict, Scalar]) -> tuple[dict, Scalar]:
@@ -90,7 +97,9 @@ class InverseRoots(Factored):
             }
             # Eigenvalues below the rounding of the stored averages are noise.
             eps = jnp.maximum(self.eps, 2.0**-8 if is_rounded else 0.0)
-            factors = if_due(self._refresh, due, (factors, eps))[0]
+            # Roots from before a leap in the gradient's size say nothing, and could overflow it.
+            leaps = [(factors[k]["unit"] > _LEAP * old[k]["unit"]).any() for k in groups]
+            factors = if_due(self._refresh, jnp.stack([due, *leaps]).any(), (factors, eps))[0]
             for name, group in groups.items():
                 group.scatter(
                     transform(group.gather(numerators), factors[name]["roots"]), numerators

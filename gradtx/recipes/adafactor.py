@@ -64,7 +64,7 @@ def adafactor(
     learning_rate: extend.OptionalRate = None,
     min_dim_size_to_factor: int = 128,
     decay_rate: extend.Rate = 0.8,
-    decay_offset: extend.NonNegative = 0,
+    decay_offset: int = 0,
     multiply_by_parameter_scale: bool = True,
     clipping_threshold: extend.OptionalRate = 1.0,
     momentum: extend.OptionalDecay = None,

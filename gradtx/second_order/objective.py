@@ -13,11 +13,12 @@ from gradtx.core.numerics import all_finite
 from gradtx.core.optimizer import loss_arguments, loss_of_leaves
 from gradtx.core.rounding import round_to
 from gradtx.core.rule import Buffers, Context, Rule
+from gradtx.core.settings import signature
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.curvature.operator import Loss, hessian_matrix, hessian_product_or_estimate, scalar_loss
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
-from gradtx.staging.tracing import Traced, is_data, trace
+from gradtx.staging.tracing import Traced, staged, trace
 
 
 class Point(NamedTuple):
@@ -114,8 +115,7 @@ def objective_of(context: Context, purpose: str) -> Objective:
     if problem := getattr(extras["value_fn"], "problem", None):
         return Objective(Space(layout), loss, problem)
     if not isinstance(loss, Traced):
-        # As values of this trace, its data are not compiled into the loops that call it.
-        loss = jax.tree.map(lambda x: jnp.copy(x) if is_data(x) else x, trace(loss, layout.types))
+        loss = staged(trace(loss, layout.types))
     return Objective(Space(layout), loss, Problem(tuple(loss_arguments(extras).values())))
 
 
@@ -126,6 +126,10 @@ def zero_vector(layout: Layout) -> Vector:
 
 class WithLoss(Wrapper):
     loss: Callable
+
+    @property
+    def keywords(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(signature(self.loss).parameters)[1:]
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
         extras = {"value_fn": self.loss, **context.extras}

@@ -13,10 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx.staging.tracing import Program, hashable, trace
+from gradtx.staging.tracing import Holds, Program, hashable, staged, trace
 
 _CACHE_SIZE = 128
 _LIBRARIES = "gradtx", "jax", "optax", "_operator"
+_SETTINGS = jax.default_device, jax.default_matmul_precision, jax.enable_x64
 _ARRAY, _FLOAT = object(), object()
 
 
@@ -80,20 +81,26 @@ def is_fixed(leaf: Any) -> bool:
 def compiled(body: Callable, *fixed: Any, example: Any) -> Callable[[Any], Any]:
     """`data -> body(*fixed, data)` under `jit`, for a tree of arrays that are like `example`.
 
-    The arrays and floats in `fixed` are arguments too, so that new values compile nothing.
+    The arrays in `fixed` are arguments too, so that new values compile nothing. So are its floats,
+    unless code of the user's may look at them.
     """
+    plain = functools.partial(body, *fixed)
+    if jax.config.values["jax_disable_jit"]:
+        return plain
     static, numbers = _pack((body, *fixed))
-    programs = (leaf for leaf in static.leaves if isinstance(leaf, Program))
-    if static.is_closed and not any(program.holds_arrays for program in programs):
+    holds = {kind for x in static.leaves if isinstance(x, Program) for kind in x.holds}
+    if static.is_closed and not holds:
         return functools.partial(_cached_jit(static), numbers)
     if all_concrete((numbers, example)):
-        exact = static, numbers
         if not static.is_closed:
-            call = lambda data, numbers: _call(static, numbers, data)
-            exact = _pack((trace(call, example, numbers, order=0),))
-        if all_concrete(exact[1]):
-            return _ahead_of_time(*exact)
-    return functools.partial(_jit(static), numbers)
+            whole = trace(lambda data: body(*staged(fixed), data), example, order=0)
+            static, numbers = _pack((whole,))
+        if static.is_closed and all_concrete(numbers):
+            return _ahead_of_time(static, numbers)
+    elif static.is_closed and holds == {Holds.FORWARD_RULE}:
+        # An executable cannot be transformed. These rules were traced for the key, and stay so.
+        return functools.partial(_cached_jit(static), numbers)
+    return jax.jit(plain)
 
 
 def _pack(tree: Any) -> tuple[Static, tuple[list, np.ndarray]]:
@@ -127,7 +134,7 @@ def _ahead_of_time(static: Static, numbers: tuple) -> Callable[[Any], Any]:
     def run(data: Any) -> Any:
         leaves, treedef = jax.tree.flatten((numbers, data))
         types = ((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves)
-        context = jax.sharding.get_abstract_mesh(), jax.default_device.value
+        context = jax.sharding.get_abstract_mesh(), *(x.value for x in _SETTINGS)
         slot = _executable_slot(static.key, treedef, *context, *types)
         if not slot:
             slot.append(jitted.lower(numbers, data).compile())

@@ -26,13 +26,20 @@ class _Instruction(NamedTuple):
     operands: tuple[int, ...]  # Positions in the list of values, to which each result is added.
 
 
+class Holds(enum.Enum):
+    """What a program may keep alive of the user's."""
+
+    ARRAY = enum.auto()  # One within a loop or a rule cannot be an argument, so it is in the key.
+    FORWARD_RULE = enum.auto()  # A custom derivative rule that could be traced by itself.
+    HIDDEN_RULE = enum.auto()  # Any other, which only the function's gradient shows.
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """What a function computes, whatever its data. Equal programs can share a compilation."""
 
     key: Hashable
-    # Arrays within a loop or a derivative rule cannot become arguments, and are part of the key.
-    holds_arrays: bool = dataclasses.field(compare=False)
+    holds: set[Holds] = dataclasses.field(compare=False)
     steps: Sequence = dataclasses.field(compare=False)  # An instruction, literal or input's dtype.
     outputs: Any = dataclasses.field(compare=False)  # A tree of positions.
 
@@ -49,7 +56,7 @@ class Program:
                 values.append(step.val)
             else:
                 value = next(inputs)
-                is_ready = isinstance(value, jax.Array) and value.dtype == step
+                is_ready = not isinstance(value, _HOST | float) and value.dtype == step
                 values.append(value if is_ready else jnp.asarray(value, step))
         return jax.tree.map(values.__getitem__, self.outputs)
 
@@ -64,6 +71,17 @@ class Traced:
 
     def __call__(self, argument: Any) -> Any:
         return self.program.run(iter([*jax.tree.leaves(argument), *self.data]))
+
+
+def staged(tree: Any) -> Any:
+    """`tree` with its data as values of the current trace, so that no loop compiles them in."""
+
+    def stage(x: Any) -> Any:
+        if isinstance(x, Traced):
+            return Traced(x.program, [jnp.copy(a) if is_data(a) else a for a in x.data])
+        return jnp.copy(x) if isinstance(x, jax.Array | np.ndarray) else x
+
+    return jax.tree.map(stage, tree, is_leaf=callable)
 
 
 def is_data(leaf: Any) -> bool:
@@ -86,21 +104,26 @@ def trace(fn: Callable, example: Any, *args: Any, order: int = 2) -> Callable[[A
         traced = iter(numbers)
         return fn(x, *treedef.unflatten(next(traced) if is_data(a) else a for a in leaves))
 
+    def untraced() -> Callable:
+        arrays = jax.device_put(numbers)
+        return lambda x: call(x, arrays)
+
     numbers = list(filter(is_data, leaves))
+    if jax.config.values["jax_disable_jit"]:
+        return untraced()
     jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(example, numbers)
     reader = _Reader(order)
     program = reader.read(jaxpr, jax.tree.structure(shapes))
     # JAX reuses its float32 copy of a NumPy array for as long as anything holds that copy, even
     # after the array has changed. So nothing here may hold it, not even a call in flight.
     data = [np.array(x) if isinstance(x, _HOST) else x for x in numbers + reader.constants]
-    if reader.hides_rules:
+    if order and Holds.HIDDEN_RULE in reader.holds:
         try:
             gradient = jax.make_jaxpr(functools.partial(_pull_back, program))(data, example)
             key = program.key, reader.nested(gradient, order - 1)
         except Exception:  # Whatever is wrong will show if the caller does differentiate it.
-            arrays = jax.device_put(numbers)
-            return lambda x: call(x, arrays)
-        program = dataclasses.replace(program, key=key, holds_arrays=reader.holds_arrays)
+            return untraced()
+        program = dataclasses.replace(program, key=key, holds=reader.holds)
     return Traced(program, data)
 
 
@@ -117,7 +140,8 @@ class _Reader:
     """Numbers a jaxpr's values in order of use, and takes its constants out."""
 
     def __init__(self, order: int) -> None:
-        self.order, self.holds_arrays, self.hides_rules = order, False, False
+        self.order = order
+        self.holds: set[Holds] = set()
         self.constants: list = []
         self._steps: list = []
         self._key: list = []
@@ -127,7 +151,7 @@ class _Reader:
         inputs = [self._add(var.aval.dtype, var.aval)[0] for var in jaxpr.invars]
         outputs = self._inline(jaxpr, inputs)
         key = tuple(self._key), tuple(outputs), treedef
-        return Program(key, self.holds_arrays, self._steps, treedef and treedef.unflatten(outputs))
+        return Program(key, self.holds, self._steps, treedef and treedef.unflatten(outputs))
 
     def _add(self, step: Any, key: Hashable, results: int = 1) -> range:
         self._steps.append(step)
@@ -177,11 +201,10 @@ class _Reader:
         if order not in known:
             reader = _Reader(order)
             key = reader.read(jaxpr).key, *map(_digest, reader.constants)
-            has_arrays = any(type(x) is not float for x in reader.constants)
-            known[order] = key, reader.holds_arrays or has_arrays, reader.hides_rules
-        key, holds_arrays, hides_rules = known[order]
-        self.holds_arrays |= holds_arrays
-        self.hides_rules |= hides_rules
+            reader.holds.update(Holds.ARRAY for x in reader.constants if type(x) is not float)
+            known[order] = key, reader.holds
+        key, holds = known[order]
+        self.holds |= holds
         return key
 
     def _derivative(self, eqn: Any) -> Hashable:
@@ -194,8 +217,10 @@ class _Reader:
         if rule := eqn.params.get("jvp_jaxpr_fun"):
             is_zero = [False] * (len(eqn.invars) - eqn.params["num_consts"])
             with contextlib.suppress(Exception):  # It may refuse some tangents, in any way.
-                return self.nested(ClosedJaxpr(*rule.call_wrapped(*is_zero)[:2]), self.order - 1)
-        self.hides_rules = True
+                key = self.nested(ClosedJaxpr(*rule.call_wrapped(*is_zero)[:2]), self.order - 1)
+                self.holds.add(Holds.FORWARD_RULE)
+                return key
+        self.holds.add(Holds.HIDDEN_RULE)
         return None
 
 

@@ -21,6 +21,9 @@ DECAY = gx.add_decayed_weights(0.1)
         ((gx.sgd(0.1), DECAY), r"chain\(add_decayed_weights\(decay\), sgd\(rate\)\)"),
         ((gx.skip_nonfinite(gx.adam(0.1)), optax.clip(1), gx.chain(DECAY)), "shrink_weights"),
         ((gx.in_bfloat16(gx.adam(1)), gx.on_matrices(DECAY, gx.identity())), "weights would grow"),
+        ((gx.scale_by_adam(), gx.scale(-0.1), DECAY), "weights would grow"),
+        ((gx.shrink_weights(0.1), gx.sgd(1)), "uphill"),
+        ((gx.sgd(1), gx.scale_by_inverse_roots()), "cancel the learning rate"),
         ((gx.lbfgs(), DECAY), "weights would grow"),
         ((gx.adam(1), gx.scale_by_learning_rate(0.1)), r"uphill.*scale\(factor\)"),
         ((gx.sgd(0.1), gx.scale_by_adam()), "cancel the learning rate"),
@@ -91,8 +94,8 @@ def test_a_schedule_out_of_range_is_refused_or_visible(build, name):
 
 
 def test_a_schedule_that_rounds_to_just_below_zero_is_not_refused():
-    schedule = optax.linear_schedule(0.1, 0.0, 200)
-    assert np.isfinite(updates_for(gx.sgd(schedule), jnp.ones(300), ONE)).all()
+    for schedule in optax.linear_schedule(0.1, 0.0, 200), optax.linear_schedule(100.0, 0.0, 7):
+        assert np.isfinite(updates_for(gx.sgd(schedule), jnp.ones(300), ONE)).all()
     late = gx.sgd(lambda t: jnp.where(t < 2, 0.1, -0.1))
     assert np.isnan(updates_for(late, jnp.ones(3), ONE)).tolist() == [False, False, True]
 
@@ -107,12 +110,29 @@ def test_a_setting_given_to_update_is_refused_unless_something_reads_it():
     assert tx.update(ONE, tx.init(ONE), learning_rate=0.5)[0] == -0.5
 
 
+def test_a_bound_loss_may_take_a_keyword_that_is_also_a_setting():
+    search = gx.chain(gx.sgd(0.25, 0.9), gx.backtracking_search())
+    tx = gx.with_loss(search, lambda x, decay: decay * x**2)
+    assert tx.update(2 * ONE, tx.init(ONE), ONE, decay=1.0)[0] == -0.5
+
+
 def test_the_learning_rate_is_the_true_one_or_refused():
     rate = lambda tx: gx.learning_rate(tx, tx.init(ONE))
     assert rate(gx.chain(gx.sgd(0.1), gx.scale(0.5))) == pytest.approx(0.05)
     assert rate(gx.chain(gx.rmsprop(0.1, momentum=0.9), gx.prox_l1(1))) == pytest.approx(0.1)
     assert rate(gx.adafactor(0.1, momentum=0.9, weight_decay_rate=0.1)) == pytest.approx(0.1)
-    for tx in gx.chain(gx.sgd(0.1), gx.leafwise(jnp.multiply, 0.5)), gx.prodigy(), gx.lbfgs():
+    injected = optax.inject_hyperparams(gx.sgd)(0.1)
+    assert rate(gx.chain(optax.clip(1), injected, gx.scale(0.5))) == pytest.approx(0.05)
+    clipped = optax.chain(gx.clip_by_global_norm(1), gx.adam(0.1))
+    assert gx.learning_rate(gx.adam(0.1), clipped.init(ONE)) == pytest.approx(0.1)
+    for tx in (
+        gx.chain(gx.sgd(0.1), gx.leafwise(jnp.multiply, 0.5)),
+        gx.chain(gx.sgd(0.1), gx.mix(0.5, gx.scale(3), gx.identity())),
+        gx.chain(injected, optax.scale(0.5)),
+        gx.on_matrices(gx.sgd(0.1), gx.scale(-0.5)),
+        gx.prodigy(),
+        gx.lbfgs(),
+    ):
         with pytest.raises(ValueError, match="expected one scale_by_learning_rate"):
             rate(tx)
 

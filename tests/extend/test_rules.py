@@ -172,6 +172,7 @@ def host(inputs, buffers, context):
         ("nan", gx.leafwise(jnp.nan_to_num)),
         ("leaves", gx.leafwise(lambda x: x.conj())),
         ("accelerators", rule(host)),
+        ("descent", gx.leafwise(jnp.mean)),
     ],
 )
 def test_check_finds_each_broken_promise(broken, tx):
@@ -180,11 +181,26 @@ def test_check_finds_each_broken_promise(broken, tx):
         extend.check(tx, skip=others - {broken})
 
 
+class Total(extend.Rule):
+    branches: list
+    gives = "step"
+
+    def update(self, inputs, buffers, context):
+        done = [branch.run(inputs, context) for branch in buffers["branches"]]
+        return extend.map_leaves(jnp.add, [x.outputs for x in done]), {"branches": done}
+
+
+def test_a_bare_rule_with_a_list_of_parts_is_checked_and_fitted():
+    total = Total([extend.rule_of(gx.sgd(0.125, 0.5))] * 2)
+    extend.check(total, skip=["leaves"])
+    assert gx.fit(jnp.sum, 0.0, (), total, steps=1, progress=False).params == -0.25
+
+
 def test_every_kind_of_setting_is_enforced():
     kinds = [x for x in vars(extend).values() if isinstance(x, typing.TypeAliasType)]
     ranges = [x for x in kinds if "Interval" in repr(x.__value__)]
     assert len(ranges) == 11
-    for kind in *ranges, "extend.Decay":
+    for kind in *ranges, "extend.Decay", extend.Decay | None:
 
         def factory(setting):
             return gx.identity()

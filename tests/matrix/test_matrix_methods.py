@@ -188,3 +188,14 @@ def test_muon_does_not_depend_on_how_matrices_are_batched(monkeypatch, x64):
     together = apply()
     monkeypatch.setattr("gradtx.matrix.orthogonal._BATCH", 40)
     chex.assert_trees_all_close(apply(), together, atol=1e-12)
+
+
+@pytest.mark.parametrize("method", [gx.muon, gx.normuon, gx.nadam])
+def test_nesterovs_blend_does_not_overflow(method):
+    first = lambda size: updates_for(method(1), jnp.full((1, 4, 5), size), jnp.zeros((4, 5)))
+    assert_allclose(first(1e38), first(1.0), 1e-4)
+
+
+def test_shampoo_survives_a_gradient_after_thousands_of_zeros():
+    gradients = jnp.zeros((3410, 4, 4)).at[0].set(1).at[3401:].set(1)
+    assert abs(updates_for(gx.shampoo(1), gradients, jnp.zeros((4, 4)))).max() < 20

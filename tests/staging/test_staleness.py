@@ -288,8 +288,59 @@ def test_the_cache_is_bounded():
     assert compiling._cached_jit.cache_info().currsize == compiling._CACHE_SIZE
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
 def test_annotations_that_name_what_is_not_imported():
     def loss(x: Missing, key: Missing) -> Missing:  # noqa: F821
         return x**2
 
     assert gx.fit(loss, 1.0, (), gx.sgd(0.5), **QUIET).params == 0
+
+
+class Model:
+    """Its loss has a reverse rule that reads an attribute."""
+
+    def __init__(self, slope):
+        self.slope, self.data = slope, jnp.ones(2)
+
+    def same(self, x):
+        same = jax.custom_vjp(lambda x: x)
+        same.defvjp(lambda x: (x, None), lambda _, g: (self.slope * g,))
+        return same(x)
+
+
+def test_no_later_call_runs_or_keeps_an_earlier_callers_rule():
+    step = lambda model: gx.fit(model.same, 0.0, (), gx.sgd(1), **QUIET).params
+    first, second = Model(2.0), Model(2.0)
+    assert step(first) == -2
+    first.slope, reference = 100.0, weakref.ref(first.data)
+    with jax.default_matmul_precision("highest"):
+        assert step(second) == -2
+    del first
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_rule_on_the_data_is_seen_by_an_outer_gradient():
+    for slope in 5.0, -1.0:
+        model = Model(slope)
+        bend = lambda y, m=model: gx.curvature.hessian(lambda x: m.same(y) * x**2, 1.0).sum()
+        assert jax.grad(bend)(2.0) == 2 * slope
+
+
+def test_a_mask_that_is_changed_in_place_is_seen():
+    mask, params = {"w": False}, {"w": jnp.ones(())}
+    tx = gx.chain(gx.add_decayed_weights(1.0, mask))
+    for mask["w"] in False, True:
+        assert tx.update(params, tx.init(params), params)[0]["w"] == 1 + mask["w"]
+
+
+def test_users_code_gets_python_floats_and_may_read_a_ref():
+    tx = gx.chain(gx.leafwise(lambda x, square: x * np.sqrt(square), 0.25), gx.sgd(1))
+    slope = jax.new_ref(jnp.float32(4))
+    assert gx.fit(lambda x: slope[...] * x, 0.0, (), tx, **QUIET).params == -2
+
+
+@pytest.mark.parametrize("tx", [gx.sgd(1), optax.sgd(1)], ids=["gradtx", "Optax"])
+def test_disable_jit_runs_plain_python(tx):
+    with jax.disable_jit():
+        assert gx.fit(lambda x: x if x > 0 else -x, -3.0, (), tx, **QUIET).params == -2
