@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.settings import Interval
+from gradtx.settings import Interval
 
 Pair = tuple[float, float]
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 
+from gradtx.arrays.dtypes import widen
 from gradtx.core.buffers import Shared
-from gradtx.core.leaves import Layout, Leaves, is_trainable, widen
+from gradtx.core.leaves import Layout, is_trainable
 from gradtx.core.rule import Buffers, Context, Declared, Rule
-from gradtx.core.settings import Tree, signature
+from gradtx.settings import Leaves, Tree, signature
 
 
 class _Opaque(Shared):

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.arrays.dtypes import cast
+from gradtx.arrays.numerics import average, norm
 from gradtx.core.adapter import Adapter
 from gradtx.core.buffers import Buffer
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import Layout, Leaves, cast, map_leaves
-from gradtx.core.numerics import average, norm
+from gradtx.core.leaves import Layout, map_leaves
 from gradtx.core.rule import Buffers, Context, Declared, Kind, Part, Rule
-from gradtx.core.settings import Real, Scalar, Schedule, Scheduled, Setting, complement
 from gradtx.core.transformation import Stage, recipe, rule_of
+from gradtx.settings import Leaves, Real, Scalar, Schedule, Scheduled, Setting, complement
 
 
 class Identity(Rule):

@@ -8,9 +8,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Layout, Leaves, cast, full_like, real, storage, wide, widen
-from gradtx.core.numerics import hash_bits, round_at_random
-from gradtx.core.settings import Scalar, Tree
+from gradtx.arrays.dtypes import cast, full_like, real, storage, wide, widen
+from gradtx.arrays.numerics import hash_bits, round_at_random
+from gradtx.core.leaves import Layout
+from gradtx.settings import Leaves, Scalar, Tree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Leaves, map_leaves, real
-from gradtx.core.settings import Scalar
+from gradtx.arrays.dtypes import real
+from gradtx.core.leaves import map_leaves
+from gradtx.settings import Leaves, Scalar
 
 
 class Gain(NamedTuple):

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gradtx.core.leaves import Layout, Leaves, is_narrow, is_trainable, match_gradients
+from gradtx.arrays.dtypes import is_narrow
+from gradtx.core.leaves import Layout, is_trainable, match_gradients
 from gradtx.core.rounding import carry_remainder, zero_remainder
 from gradtx.core.rule import Context, Part, Rule, Slot
-from gradtx.core.settings import Schedule, Selection, Selector, Tree, signature
+from gradtx.settings import Leaves, Schedule, Selection, Selector, Tree, signature
 from gradtx.staging.compiling import Static, all_concrete, call_compiled, compiled, partition
 from gradtx.staging.tracing import Traced, trace
 

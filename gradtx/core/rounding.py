@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Layout, Leaves, cast, full_like, is_narrow
-from gradtx.core.settings import Tree
+from gradtx.arrays.dtypes import cast, full_like, is_narrow
+from gradtx.core.leaves import Layout
+from gradtx.settings import Leaves, Tree
 
 
 def zero_remainder(layout: Layout) -> Tree:

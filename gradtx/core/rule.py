@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from gradtx.core.buffers import Buffer, Shared
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import Layout, Leaves
-from gradtx.core.settings import Setting, Tree
+from gradtx.core.leaves import Layout
+from gradtx.settings import Leaves, Setting, Tree
 
 type Buffers = dict[str, Any]
 type Declared = dict[str, Buffer | Shared]

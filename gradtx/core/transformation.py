@@ -13,7 +13,7 @@ import optax
 from gradtx.core.adapter import Adapter
 from gradtx.core.optimizer import Optimizer, State, loss_arguments
 from gradtx.core.rule import Rule
-from gradtx.core.settings import Schedule, Selector, Tree, checker, signature
+from gradtx.settings import Schedule, Selector, Tree, checker, signature
 from gradtx.staging.tracing import hashable, is_data
 
 type Stage = optax.GradientTransformation | Rule

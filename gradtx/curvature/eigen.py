@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import zero_stack
-from gradtx.core.settings import Count, Interval, OptionalCount, Scalar, Tree, checked
+from gradtx.arrays.dtypes import zero_stack
 from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import Eigenpair, remove, top_eigenpair, unit
 from gradtx.linalg.vectors import Product
+from gradtx.settings import Count, Interval, OptionalCount, Scalar, Tree, checked
 
 type Tolerance = Annotated[Scalar, Interval(0, 1, "()")]
 

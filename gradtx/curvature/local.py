@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.data import as_arrays, as_start, mean_over_batches
-from gradtx.core.leaves import Layout, Leaves, cast
-from gradtx.core.numerics import all_finite
-from gradtx.core.settings import Tree
+from gradtx.arrays.dtypes import cast
+from gradtx.arrays.numerics import all_finite
+from gradtx.core.leaves import Layout
 from gradtx.curvature.operator import hessian_matrix, hessian_product, scalar_loss
+from gradtx.data import as_arrays, as_start, mean_over_batches
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
+from gradtx.settings import Leaves, Tree
 from gradtx.staging.compiling import call_compiled
 from gradtx.staging.tracing import is_data, trace
 

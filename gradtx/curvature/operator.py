@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.leaves import Layout
-from gradtx.core.settings import Tree
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
+from gradtx.settings import Tree
 from gradtx.staging.tracing import equations, footprint
 
 type Loss = Callable[[Vector], jax.Array]

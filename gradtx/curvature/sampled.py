@@ -7,14 +7,14 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.data import count_examples, take_rows
-from gradtx.core.numerics import norm
-from gradtx.core.settings import Count, Interval, OptionalCount, Tree, checked
+from gradtx.arrays.numerics import norm
 from gradtx.curvature.eigen import EXACT_TOP
 from gradtx.curvature.local import Estimate, Local, Query
+from gradtx.data import count_examples, take_rows
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import quadrature
 from gradtx.linalg.vectors import Vector
+from gradtx.settings import Count, Interval, OptionalCount, Tree, checked
 
 type Samples = Annotated[int, Interval(4, integer=True)]
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.label import Label
-from gradtx.core.numerics import norm
-from gradtx.core.settings import Count, OptionalCount, Tree, checked
+from gradtx.arrays.label import Label
+from gradtx.arrays.numerics import norm
 from gradtx.curvature.eigen import EXACT_BOTTOM, both_ends
 from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
 from gradtx.linalg.lanczos import Eigenpair, top_eigenpair
+from gradtx.settings import Count, OptionalCount, Tree, checked
 
 KINDS = "unresolved", "minimum", "maximum", "saddle", "degenerate", "not stationary"
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.leaves import is_trainable
-from gradtx.core.settings import Count, Interval, OptionalCount, Scalar, Tree, checked
 from gradtx.core.transformation import for_compiling
 from gradtx.curvature.eigen import Tolerance, largest
 from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import top_eigenpair
 from gradtx.linalg.vectors import Vector
+from gradtx.settings import Count, Interval, OptionalCount, Scalar, Tree, checked
 
 
 def reciprocal(numerator: Any, estimate: Any) -> Estimate:

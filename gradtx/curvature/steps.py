@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Leaves
-from gradtx.core.settings import OptionalCount, Tree, checked
 from gradtx.curvature.local import Local, Query
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import unit
+from gradtx.settings import Leaves, OptionalCount, Tree, checked
 
 HESSIAN_LIMIT = 20_000
 

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gradtx.core.data import count_examples
-from gradtx.core.numerics import norm
-from gradtx.core.settings import Count, OptionalCount, Tree, checked
+from gradtx.arrays.numerics import norm
 from gradtx.curvature.eigen import both_ends
 from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.curvature.sampled import noise_scale_of, trace_of
 from gradtx.curvature.shape import Classification, Condition, classification, condition
 from gradtx.curvature.stability import as_optimizer, instability_of, reciprocal
 from gradtx.curvature.steps import best_rate_of
+from gradtx.data import count_examples
 from gradtx.first_order.progress import rate_if_known
+from gradtx.settings import Count, OptionalCount, Tree, checked
 
 
 class Report(NamedTuple):

@@ -1,16 +1,20 @@
 """What it takes to write a rule of your own. The built-in rules are written with the same names."""
 
+from gradtx.arrays.numerics import average, average_rms, norm, rms, total
 from gradtx.core.algebra import Identity, Wrapper
 from gradtx.core.buffers import Buffer, Shared
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import Layout, Leaves, map_leaves
-from gradtx.core.numerics import average, average_rms, norm, rms, total
+from gradtx.core.leaves import Layout, map_leaves
 from gradtx.core.rule import Buffers, Context, Declared, Part, Rule
-from gradtx.core.settings import (
+from gradtx.core.transformation import rule_of
+from gradtx.extend.contract import check
+from gradtx.matrix.views import Axes, Choices, matrix_axes
+from gradtx.settings import (
     Count,
     Decay,
     DecayPair,
     Fraction,
+    Leaves,
     Limit,
     Mask,
     NonNegative,
@@ -23,9 +27,6 @@ from gradtx.core.settings import (
     complement,
     derive,
 )
-from gradtx.core.transformation import rule_of
-from gradtx.extend.contract import check
-from gradtx.matrix.views import Axes, Choices, matrix_axes
 
 __all__ = [
     "Axes",

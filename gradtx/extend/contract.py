@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from gradtx.arrays.dtypes import widen
+from gradtx.arrays.numerics import squared
 from gradtx.core.adapter import Adapter, accepted_by
 from gradtx.core.algebra import chain
-from gradtx.core.leaves import Layout, widen
-from gradtx.core.numerics import squared
-from gradtx.core.settings import Tree
+from gradtx.core.leaves import Layout
 from gradtx.core.transformation import Stage, rule_of
 from gradtx.first_order.scaling import scale_by_learning_rate
+from gradtx.settings import Tree
 
 _STEPS = 150
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.numerics import average, root_of_squares
 from gradtx.core.algebra import (
     Accumulate,
     Blend,
@@ -18,11 +19,19 @@ from gradtx.core.algebra import (
 )
 from gradtx.core.buffers import Shared
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import Layout, Leaves, map_leaves
-from gradtx.core.numerics import average, root_of_squares
+from gradtx.core.leaves import Layout, map_leaves
 from gradtx.core.rule import Buffers, Context, Declared, Part, Rule
-from gradtx.core.settings import Decay, Fraction, NonNegative, Scalar, Setting, complement, derive
 from gradtx.core.transformation import Stage, recipe, rule_of
+from gradtx.settings import (
+    Decay,
+    Fraction,
+    Leaves,
+    NonNegative,
+    Scalar,
+    Setting,
+    complement,
+    derive,
+)
 
 # Rules hold a `weight`, which is `1 - decay`: in float32 the decay itself has too few digits left.
 

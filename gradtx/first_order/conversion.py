@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradtx.arrays.dtypes import widen
 from gradtx.core.algebra import Wrapper
-from gradtx.core.leaves import Layout, widen
+from gradtx.core.leaves import Layout
 from gradtx.core.optimizer import RESERVED
 from gradtx.core.rule import Declared, Rule
-from gradtx.core.settings import Tree
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.first_order.progress import is_state
+from gradtx.settings import Tree
 
 
 class InBfloat16(Wrapper):

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradtx.arrays.numerics import all_finite, scaled_norm
 from gradtx.core.algebra import Identity, in_sequence
 from gradtx.core.buffers import Shared
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import Layout, Leaves, map_leaves
-from gradtx.core.numerics import all_finite, scaled_norm
+from gradtx.core.leaves import Layout, map_leaves
 from gradtx.core.rule import Buffers, Context, Declared, Part, Rule
-from gradtx.core.settings import Limit, Scalar
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.first_order.scaling import growth
+from gradtx.settings import Leaves, Limit, Scalar
 
 
 class Clip(Rule):

@@ -6,16 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 
 from gradtx.core.algebra import chain, identity, parallel, ratio, recall
-from gradtx.core.settings import (
-    Decay,
-    Mask,
-    NonNegative,
-    OptionalDecay,
-    OptionalRate,
-    Rate,
-    complement,
-    derive,
-)
 from gradtx.core.transformation import Transformation, recipe
 from gradtx.first_order.averages import (
     blend_with_past,
@@ -35,6 +25,16 @@ from gradtx.first_order.scaling import (
     scale_by_rms,
     scale_by_sign,
     scale_by_trust_ratio,
+)
+from gradtx.settings import (
+    Decay,
+    Mask,
+    NonNegative,
+    OptionalDecay,
+    OptionalRate,
+    Rate,
+    complement,
+    derive,
 )
 
 

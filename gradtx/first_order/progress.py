@@ -11,9 +11,9 @@ import optax
 from gradtx.core.adapter import Adapter
 from gradtx.core.algebra import Chain, Wrapper
 from gradtx.core.rule import Rule
-from gradtx.core.settings import Schedule, Tree
 from gradtx.core.transformation import Transformation, rule_of
 from gradtx.first_order.scaling import LearningRate
+from gradtx.settings import Schedule, Tree
 
 
 def is_state(node: Tree) -> bool:

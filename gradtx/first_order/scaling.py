@@ -5,13 +5,16 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.numerics import add_under_root, nonzero, norm, root_of_squares
 from gradtx.core.algebra import Identity, Product, accumulate, chain, leafwise
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import Leaves, map_leaves
-from gradtx.core.numerics import add_under_root, nonzero, norm, root_of_squares
+from gradtx.core.leaves import map_leaves
 from gradtx.core.rule import Buffers, Context, Kind, Part, Rule
-from gradtx.core.settings import (
+from gradtx.core.transformation import Stage, recipe, rule_of
+from gradtx.first_order.averages import running_rms
+from gradtx.settings import (
     Decay,
+    Leaves,
     Mask,
     NonNegative,
     OptionalRate,
@@ -22,8 +25,6 @@ from gradtx.core.settings import (
     complement,
     is_zero,
 )
-from gradtx.core.transformation import Stage, recipe, rule_of
-from gradtx.first_order.averages import running_rms
 
 CANCELS_RATE = "it would cancel the learning rate, so put it before the rate"
 

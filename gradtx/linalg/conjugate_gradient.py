@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.numerics import norm
-from gradtx.core.settings import Scalar
+from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Vector
+from gradtx.settings import Scalar
 
 
 class Solution(NamedTuple):

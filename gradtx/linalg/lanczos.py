@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Leaves, zero_stack
-from gradtx.core.numerics import norm
-from gradtx.core.settings import Scalar
+from gradtx.arrays.dtypes import zero_stack
+from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Vector
+from gradtx.settings import Leaves, Scalar
 
 
 class Eigenpair(NamedTuple):

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.leaves import Layout, Leaves, cast, wide, widen
-from gradtx.core.numerics import all_zero, combine, hash_bits, positions
-from gradtx.core.numerics import nonzero as nonzero
-from gradtx.core.placement import is_split, replicated, split_like
-from gradtx.core.settings import Scalar, Tree
+from gradtx.arrays.dtypes import cast, wide, widen
+from gradtx.arrays.numerics import all_zero, combine, hash_bits, positions
+from gradtx.arrays.numerics import nonzero as nonzero
+from gradtx.arrays.placement import is_split, replicated, split_like
+from gradtx.core.leaves import Layout
+from gradtx.settings import Leaves, Scalar, Tree
 
 type Vector = Leaves
 type Product = Callable[[Vector], Vector]

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from gradtx.core.leaves import Layout
-from gradtx.core.settings import Tree
 from gradtx.core.transformation import rule_of
 from gradtx.matrix.factors import Factored
 from gradtx.matrix.views import views_of
+from gradtx.settings import Tree
 
 
 def _bytes(tree: Tree) -> int:

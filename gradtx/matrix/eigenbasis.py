@@ -6,21 +6,10 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.numerics import sqrt, squared
+from gradtx.arrays.placement import shard, with_auto_axes
 from gradtx.core.buffers import Buffer
-from gradtx.core.leaves import Leaves
-from gradtx.core.numerics import sqrt, squared
-from gradtx.core.placement import shard, with_auto_axes
 from gradtx.core.rule import Buffers, Context, Rule
-from gradtx.core.settings import (
-    Count,
-    Decay,
-    Fraction,
-    Interval,
-    Scalar,
-    Setting,
-    complement,
-    is_zero,
-)
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.linalg.vectors import matmul, nonzero
 from gradtx.matrix.factors import (
@@ -36,6 +25,17 @@ from gradtx.matrix.factors import (
     transform,
 )
 from gradtx.matrix.views import Choices, Group
+from gradtx.settings import (
+    Count,
+    Decay,
+    Fraction,
+    Interval,
+    Leaves,
+    Scalar,
+    Setting,
+    complement,
+    is_zero,
+)
 
 
 def _whitening(moments: Sides, damping: Scalar) -> Sides:

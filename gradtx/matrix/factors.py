@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.arrays.dtypes import real, storage, widen
+from gradtx.arrays.numerics import squared
+from gradtx.arrays.placement import device_count, shard
 from gradtx.core.buffers import Shared
-from gradtx.core.leaves import Layout, real, storage, widen
-from gradtx.core.numerics import squared
-from gradtx.core.placement import device_count, shard
+from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Rule
-from gradtx.core.settings import Scalar, Tree
 from gradtx.linalg.vectors import matmul, nonzero
 from gradtx.matrix.views import Choices, Group, groups_of
+from gradtx.settings import Scalar, Tree
 
 type Sides = dict[str, jax.Array]  # A batch of matrices under "left", under "right", or under both.
 

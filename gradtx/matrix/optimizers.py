@@ -1,7 +1,6 @@
 """SOAP, Shampoo and Muon, as recipes. All take rates and schedules of AdamW's scale."""
 
 from gradtx.core.algebra import chain, graft, recall
-from gradtx.core.settings import Count, Decay, Mask, NonNegative, Rate
 from gradtx.core.transformation import Transformation, recipe
 from gradtx.first_order.averages import debiased_ema
 from gradtx.first_order.optimizers import scale_by_adam
@@ -10,6 +9,7 @@ from gradtx.matrix.eigenbasis import in_eigenbasis
 from gradtx.matrix.orthogonal import orthogonalize
 from gradtx.matrix.roots import scale_by_inverse_roots
 from gradtx.matrix.views import Choices, on_matrices
+from gradtx.settings import Count, Decay, Mask, NonNegative, Rate
 
 
 @recipe

@@ -5,16 +5,15 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Leaves
-from gradtx.core.numerics import binade, sqrt, squared
-from gradtx.core.placement import device_count, shard, with_auto_axes
+from gradtx.arrays.numerics import binade, sqrt, squared
+from gradtx.arrays.placement import device_count, shard, with_auto_axes
 from gradtx.core.rule import Buffers, Context, Kind, Rule
-from gradtx.core.settings import Count, NonNegative, Scalar
 from gradtx.core.transformation import recipe
 from gradtx.first_order.scaling import CANCELS_RATE
 from gradtx.linalg.vectors import nonzero
 from gradtx.matrix.factors import adjoint, peaks
 from gradtx.matrix.views import Choices, groups_of
+from gradtx.settings import Count, Leaves, NonNegative, Scalar
 
 # Jordan's quintic. It lifts small singular values quickly, and leaves all within 0.3 of 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315

@@ -5,11 +5,10 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.dtypes import is_narrow
+from gradtx.arrays.placement import with_auto_axes
 from gradtx.core.algebra import identity
-from gradtx.core.leaves import Leaves, is_narrow
-from gradtx.core.placement import with_auto_axes
 from gradtx.core.rule import Buffers, Context, Kind, Rule
-from gradtx.core.settings import Count, Decay, NonNegative, Scalar, Setting, complement
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.first_order.scaling import CANCELS_RATE
 from gradtx.linalg.vectors import matmul, nonzero
@@ -23,6 +22,7 @@ from gradtx.matrix.factors import (
     transform,
 )
 from gradtx.matrix.views import Choices
+from gradtx.settings import Count, Decay, Leaves, NonNegative, Scalar, Setting, complement
 
 _LEAP = 1e3
 

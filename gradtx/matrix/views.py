@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.leaves import Layout, Leaves, wide
-from gradtx.core.placement import device_count, shard
+from gradtx.arrays.dtypes import wide
+from gradtx.arrays.placement import device_count, shard
+from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Rule
-from gradtx.core.settings import Selector, Tree
 from gradtx.core.transformation import Stage, recipe, rule_of
+from gradtx.settings import Leaves, Selector, Tree
 
 MAX_SIZE = 512
 

@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gradtx import curvature
-from gradtx.core.data import as_arrays, as_start
+from gradtx.arrays.numerics import norm
 from gradtx.core.leaves import Layout, apply_updates
-from gradtx.core.numerics import norm
-from gradtx.core.settings import Tree
 from gradtx.curvature.sampled import Spectrum
+from gradtx.data import as_arrays, as_start
 from gradtx.plot.style import axes, fit_height, labelled, legend, line
+from gradtx.settings import Tree
 from gradtx.training.ranking import Sweep, Trial
 
 

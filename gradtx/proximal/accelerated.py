@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gradtx.core.algebra import chain
 from gradtx.core.buffers import Shared
-from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Kind, Rule
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.linalg import vectors as v
@@ -15,6 +15,7 @@ from gradtx.proximal.penalty import Penalty, natural_size, uniform
 from gradtx.proximal.stages import Proximal, check_seen
 from gradtx.second_order.objective import Objective, Point, zero_vector
 from gradtx.second_order.search import IGNORES_INPUT, Search
+from gradtx.settings import Leaves
 
 
 class _Trial(NamedTuple):

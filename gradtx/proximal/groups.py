@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx.arrays.numerics import combine, sqrt, squared
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import Layout, Leaves, map_leaves
-from gradtx.core.numerics import combine, sqrt, squared
+from gradtx.core.leaves import Layout, map_leaves
 from gradtx.core.rule import Rule
-from gradtx.core.settings import Interval, Mask, Scalar, Scheduled, Setting
 from gradtx.core.transformation import recipe
 from gradtx.linalg.vectors import nonzero
 from gradtx.proximal.stages import ElasticNet, Proximal, StepSize, leaf_strengths
+from gradtx.settings import Interval, Leaves, Mask, Scalar, Scheduled, Setting
 
 
 class GroupLasso(Proximal):

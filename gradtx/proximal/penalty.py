@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from optax.projections import projection_box
 
+from gradtx.arrays.dtypes import cast
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import cast
 from gradtx.core.rule import Rule
-from gradtx.core.settings import Scalar, Schedule
 from gradtx.curvature.operator import Loss
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import top_eigenpair
@@ -21,6 +20,7 @@ from gradtx.proximal.projection import Projection
 from gradtx.proximal.stages import Proximal
 from gradtx.second_order.models import equilibrate
 from gradtx.second_order.objective import Objective, Point
+from gradtx.settings import Scalar, Schedule
 
 
 class Penalty:

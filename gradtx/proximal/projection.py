@@ -6,13 +6,13 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from optax import projections
 
-from gradtx.core.data import as_arrays
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.leaves import Layout
 from gradtx.core.rule import Rule
-from gradtx.core.settings import Scalar, Tree
 from gradtx.core.transformation import recipe
+from gradtx.data import as_arrays
 from gradtx.proximal.stages import ElasticNet, Proximal, StepSize
+from gradtx.settings import Leaves, Scalar, Tree
 
 _BOXES = (
     jnp.clip,

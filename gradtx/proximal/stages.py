@@ -5,13 +5,14 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.dtypes import cast
+from gradtx.arrays.numerics import combine
 from gradtx.core.gain import Gain
-from gradtx.core.leaves import Layout, Leaves, cast, map_leaves
-from gradtx.core.numerics import combine
+from gradtx.core.leaves import Layout, map_leaves
 from gradtx.core.rule import Buffers, Context, Part, Rule
-from gradtx.core.settings import Interval, Mask, Rate, Scalar, Scheduled, Setting
 from gradtx.core.transformation import Transformation, recipe
 from gradtx.second_order.objective import problem_of
+from gradtx.settings import Interval, Leaves, Mask, Rate, Scalar, Scheduled, Setting
 
 type StepSize = Annotated[Scheduled | None, Interval(0, schedule=True, optional=True)]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.numerics import norm
 from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout
-from gradtx.core.numerics import norm
 from gradtx.core.rule import Buffers, Declared
 from gradtx.curvature.operator import jacobian_products
 from gradtx.linalg import vectors as v

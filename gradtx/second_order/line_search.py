@@ -5,13 +5,12 @@ from typing import Annotated, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.leaves import Leaves
 from gradtx.core.rule import Buffers, Context, Rule
-from gradtx.core.settings import Count, Interval, Scalar
 from gradtx.core.transformation import recipe
 from gradtx.linalg import vectors as v
 from gradtx.second_order.objective import Objective, Point, unblocked
 from gradtx.second_order.search import Search
+from gradtx.settings import Count, Interval, Leaves, Scalar
 
 type Share = Annotated[Scalar, Interval(0, 1, "()")]
 

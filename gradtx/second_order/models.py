@@ -6,12 +6,12 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.numerics import norm
-from gradtx.core.settings import Scalar
+from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
 from gradtx.linalg.vectors import Product, Vector, matmul
 from gradtx.second_order.objective import Point
+from gradtx.settings import Scalar
 
 
 class Proposal(NamedTuple):

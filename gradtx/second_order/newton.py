@@ -5,17 +5,17 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.numerics import norm
 from gradtx.core.buffers import Shared
-from gradtx.core.leaves import Layout, Leaves
-from gradtx.core.numerics import norm
+from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Rule
-from gradtx.core.settings import NonNegative, Scalar, Tree
 from gradtx.core.transformation import recipe
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product
 from gradtx.second_order.models import Curvature, dense_hessian, matrix_free
 from gradtx.second_order.objective import Objective, Point, objective_of
 from gradtx.second_order.trust_region import TrustRegion
+from gradtx.settings import Leaves, NonNegative, Scalar, Tree
 
 NEWTON_LIMIT = 5_000
 

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.dtypes import cast, full_like, is_narrow
+from gradtx.arrays.numerics import all_finite
 from gradtx.core.algebra import Wrapper
-from gradtx.core.leaves import Layout, Leaves, cast, full_like, is_narrow
-from gradtx.core.numerics import all_finite
+from gradtx.core.leaves import Layout
 from gradtx.core.optimizer import loss_arguments, loss_of_leaves
 from gradtx.core.rounding import round_to
 from gradtx.core.rule import Buffers, Context, Rule
-from gradtx.core.settings import signature
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.curvature.operator import Loss, hessian_matrix, hessian_product_or_estimate, scalar_loss
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
+from gradtx.settings import Leaves, signature
 from gradtx.staging.tracing import Traced, staged, trace
 
 

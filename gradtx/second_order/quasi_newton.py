@@ -5,19 +5,20 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.dtypes import cast, is_narrow, zero_stack
+from gradtx.arrays.numerics import binade
 from gradtx.core.algebra import chain
 from gradtx.core.buffers import Shared
-from gradtx.core.leaves import Layout, Leaves, cast, is_narrow, zero_stack
-from gradtx.core.numerics import binade
+from gradtx.core.leaves import Layout
 from gradtx.core.rounding import round_to
 from gradtx.core.rule import Buffers, Context, Declared, Rule
-from gradtx.core.settings import Count
 from gradtx.core.transformation import Stage, Transformation, recipe
 from gradtx.first_order.scaling import scale
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector, matmul
 from gradtx.second_order.line_search import wolfe_search
 from gradtx.second_order.objective import problem_of, unblocked, zero_vector
+from gradtx.settings import Count, Leaves
 
 BFGS_LIMIT = 10_000
 

@@ -8,14 +8,15 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.dtypes import cast
+from gradtx.arrays.numerics import all_finite, hash_bits, positions
 from gradtx.core.buffers import Shared
-from gradtx.core.leaves import Layout, Leaves, cast
-from gradtx.core.numerics import all_finite, hash_bits, positions
+from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Kind, Rule
-from gradtx.core.settings import Tree
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector
 from gradtx.second_order.objective import Objective, Point, Problem, objective_of, zero_vector
+from gradtx.settings import Leaves, Tree
 from gradtx.staging.compiling import call_compiled
 from gradtx.staging.tracing import Traced, trace
 

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 
 from gradtx.core.algebra import Identity
 from gradtx.core.buffers import Shared
-from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Rule
-from gradtx.core.settings import Count, Scalar
 from gradtx.core.transformation import recipe
 from gradtx.curvature.eigen import Tolerance
 from gradtx.curvature.operator import hessian_product
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import top_eigenpair, unit
 from gradtx.second_order.objective import objective_of, zero_vector
+from gradtx.settings import Count, Leaves, Scalar
 
 
 class TrackSharpness(Identity):

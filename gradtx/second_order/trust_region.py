@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.buffers import Shared
-from gradtx.core.leaves import Layout, Leaves
+from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Kind
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.second_order.models import Curvature, Model, Proposal
 from gradtx.second_order.objective import Objective, Point, unblocked
 from gradtx.second_order.search import IGNORES_INPUT, Search
+from gradtx.settings import Leaves
 
 
 class Outcome(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx.core.data import is_typed_array
 from gradtx.core.leaves import Layout
-from gradtx.core.settings import Tree
+from gradtx.data import is_typed_array
+from gradtx.settings import Tree
 
 
 def as_bounds(bounds: Any, params: Tree) -> tuple[list, list] | None:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from gradtx.core.leaves import cast
-from gradtx.core.numerics import norm
+from gradtx.arrays.dtypes import cast
+from gradtx.arrays.numerics import norm
 from gradtx.core.rule import Rule
 from gradtx.curvature.operator import Loss, hessian_product, jacobian_products
 from gradtx.linalg import vectors as v

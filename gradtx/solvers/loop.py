@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradtx.core.leaves import cast
-from gradtx.core.numerics import norm
-from gradtx.core.settings import Tree
+from gradtx.arrays.dtypes import cast
+from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.proximal.penalty import Penalty, uniform
@@ -22,6 +21,7 @@ from gradtx.second_order.models import dense_hessian, matrix_free
 from gradtx.second_order.objective import Objective, Point, Problem
 from gradtx.second_order.search import mark_failed, recall_or_evaluate, recorded
 from gradtx.second_order.trust_region import trust_step
+from gradtx.settings import Tree
 from gradtx.solvers.convergence import (
     check_convergence,
     gradient_ratio,

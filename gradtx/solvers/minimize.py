@@ -7,16 +7,16 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.dtypes import is_narrow
+from gradtx.arrays.label import Label
+from gradtx.arrays.placement import device_count
 from gradtx.core.algebra import chain
-from gradtx.core.data import as_arguments, as_start
-from gradtx.core.label import Label
-from gradtx.core.leaves import Layout, Leaves, is_narrow
+from gradtx.core.leaves import Layout
 from gradtx.core.optimizer import Optimizer
-from gradtx.core.placement import device_count
 from gradtx.core.rule import Rule
-from gradtx.core.settings import Interval, Tree
 from gradtx.core.transformation import Stage, for_compiling, rule_of
 from gradtx.curvature.operator import Loss, scalar_loss
+from gradtx.data import as_arguments, as_start
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import JoinedSpace, Space, Vector
 from gradtx.progress_bar import Bar
@@ -24,6 +24,7 @@ from gradtx.proximal.penalty import Penalty, penalty_of
 from gradtx.second_order.levenberg_marquardt import LevenbergMarquardt
 from gradtx.second_order.objective import Objective, Problem
 from gradtx.second_order.quasi_newton import bfgs, lbfgs
+from gradtx.settings import Interval, Leaves, Tree
 from gradtx.solvers.bounds import admits_a_value, as_bounds
 from gradtx.solvers.implicit import Inputs, differentiable
 from gradtx.solvers.loop import DENSE_LIMIT, Plan, Run, solve

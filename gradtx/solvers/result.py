@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradtx.core.label import Label
-from gradtx.core.settings import Tree
+from gradtx.arrays.label import Label
+from gradtx.settings import Tree
 
 STATUSES = "converged", "out of steps", "not finite", "unbounded", "search failed", "bad bounds"
 CONVERGED, OUT_OF_STEPS, NOT_FINITE, UNBOUNDED, SEARCH_FAILED, BAD_BOUNDS = range(len(STATUSES))

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from gradtx.core.data import as_arguments, as_start
+from gradtx.arrays.numerics import norm
 from gradtx.core.leaves import Layout
-from gradtx.core.numerics import norm
-from gradtx.core.settings import Tree
 from gradtx.curvature.operator import jacobian_products
+from gradtx.data import as_arguments, as_start
 from gradtx.linalg import vectors as v
 from gradtx.second_order.levenberg_marquardt import DENSE_PARAMETERS
+from gradtx.settings import Tree
 from gradtx.staging.compiling import call_compiled
 from gradtx.staging.tracing import trace
 

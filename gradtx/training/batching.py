@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradtx.core.data import as_arrays, count_examples, is_number_list
-from gradtx.core.settings import COUNT, Interval, Tree
+from gradtx.data import as_arrays, count_examples, is_number_list
+from gradtx.settings import COUNT, Interval, Tree
 from gradtx.training.loop import LoopOptions
 
 _LENGTH = Interval(0, 2**31 - 1, integer=True)

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.data import as_start, count_examples
-from gradtx.core.numerics import all_finite
-from gradtx.core.settings import COUNT, Interval, Tree
+from gradtx.arrays.numerics import all_finite
 from gradtx.core.transformation import Stage, for_compiling, rule_of
+from gradtx.data import as_start, count_examples
 from gradtx.progress_bar import open_bar
 from gradtx.second_order.search import recorded
+from gradtx.settings import COUNT, Interval, Tree
 from gradtx.staging.compiling import call_compiled, compiled
 from gradtx.training.batching import (
     Batching,

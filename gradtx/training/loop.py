@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.dtypes import cast, strong, widen
+from gradtx.arrays.numerics import hash_bits
 from gradtx.core.adapter import Adapter, accepted_by
 from gradtx.core.algebra import in_sequence
-from gradtx.core.data import count_examples
-from gradtx.core.leaves import Layout, apply_updates, cast, strong, widen
-from gradtx.core.numerics import hash_bits
+from gradtx.core.leaves import Layout, apply_updates
 from gradtx.core.optimizer import Optimizer
-from gradtx.core.settings import Tree
 from gradtx.core.transformation import rule_of
+from gradtx.data import count_examples
 from gradtx.first_order.guards import OnlyIf
 from gradtx.linalg import vectors as v
 from gradtx.second_order.objective import Objective, Problem
 from gradtx.second_order.search import recall_or_evaluate, recorded
+from gradtx.settings import Tree
 from gradtx.training.losses import Call
 from gradtx.training.shuffle import shuffled
 

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.data import count_examples, mean_over_batches, take_rows
-from gradtx.core.leaves import Layout, is_none, strong, widen
-from gradtx.core.settings import Tree, signature
+from gradtx.arrays.dtypes import strong, widen
+from gradtx.core.leaves import Layout, is_none
 from gradtx.curvature.operator import scalar_loss
+from gradtx.data import count_examples, mean_over_batches, take_rows
+from gradtx.settings import Tree, signature
 from gradtx.staging.tracing import trace
 
 EVALUATION_BATCH = 1024

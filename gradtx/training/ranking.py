@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradtx.core.settings import Tree
+from gradtx.settings import Tree
 
 
 class Trial(NamedTuple):

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.numerics import hash_bits
+from gradtx.arrays.numerics import hash_bits
 
 
 def shuffled(places: jax.Array, count: int, seed: jax.Array) -> jax.Array:

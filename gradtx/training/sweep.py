@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.data import as_start
-from gradtx.core.leaves import strong
-from gradtx.core.settings import COUNT, Tree, signature
+from gradtx.arrays.dtypes import strong
+from gradtx.data import as_start
 from gradtx.progress_bar import open_bar
+from gradtx.settings import COUNT, Tree, signature
 from gradtx.staging.compiling import call_compiled
 from gradtx.staging.tracing import footprint
 from gradtx.training.batching import batching, held_out_arrays, is_stream

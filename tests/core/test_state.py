@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import gradtx as gx
-from gradtx.core.label import Label
+from gradtx.arrays.label import Label
 from tests.support import updates_for
 
 PARAMS = {"w": jnp.ones((2, 3)), "b": jnp.zeros(3)}

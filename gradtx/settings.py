@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 type Tree = Any  # Any class can be registered as a pytree.
+type Leaves = list[jax.Array]
 type Scalar = float | jax.Array | np.ndarray | np.number
 type Setting = Any  # A rule's field: a number, or a schedule until an update evaluates it.
 

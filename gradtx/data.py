@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from gradtx.arrays.placement import rows_of
 from gradtx.core.leaves import is_trainable
-from gradtx.core.placement import rows_of
-from gradtx.core.settings import Tree
+from gradtx.settings import Tree
 
 
 def _list_shape(node: Any) -> tuple | None:

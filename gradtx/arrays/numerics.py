@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx.core.leaves import Leaves
-from gradtx.core.settings import Scalar
+from gradtx.settings import Leaves, Scalar
 
 
 def binade(*values: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from gradtx.core.settings import Tree
+from gradtx.settings import Tree
 
 
 def _typed(x: Any) -> NamedSharding:

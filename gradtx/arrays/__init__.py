@@ -1,0 +1,1 @@
+"""Single arrays: dtypes, arithmetic that stays in range, and placement on devices."""
