@@ -1,16 +1,9 @@
 """Fixtures for the tests, and the names that every example in the docs may use."""
 
-import gc
 import os
-import tempfile
 
 # Compiling is most of the tests' time, and parallel workers must not each spin a pool of threads.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
-os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
-# Workers and subprocesses share their larger compilations, for this run only.
-CACHE = tempfile.TemporaryDirectory()
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", CACHE.name)
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +14,6 @@ import pytest
 import gradtx
 
 jax.config.update("jax_num_cpu_devices", 4)
-gc.set_threshold(100_000)  # Traces leave a large heap, which is slow to go through.
 
 
 @pytest.fixture(autouse=True)
