@@ -1,1 +1,1 @@
-"""The algebra, and the one place that knows about trees, dtypes and state."""
+"""The rule protocol, the algebra on it, and the one place that knows about trees and state."""

@@ -34,10 +34,12 @@ class FactoredRms(extend.Rule):
             return None if old is None else extend.average_rms(old, size, self.weight)
 
         def divide(x: jax.Array, row: jax.Array | None, column: jax.Array) -> jax.Array:
-            tiny, overall = jnp.finfo(column.dtype).tiny, jnp.ones((), column.dtype)
-            if row is not None:
-                overall = rms(row, self._axes(x.shape)["column_rms"]) / jnp.maximum(row, tiny)
-            return x / jnp.maximum(column, tiny) * overall
+            tiny = jnp.finfo(column.dtype).tiny
+            if row is None:
+                return x / jnp.maximum(column, tiny)
+            row_factor = rms(row, self._axes(x.shape)["column_rms"]) / jnp.maximum(row, tiny)
+            # XLA would keep a copy of a whole quotient, but recomputes a product.
+            return x * (1 / jnp.maximum(column, tiny)) * row_factor
 
         new = {k: extend.map_leaves(observe, (inputs, old), [k]) for k, old in buffers.items()}
         return extend.map_leaves(divide, (inputs, new["row_rms"], new["column_rms"])), new
@@ -51,12 +53,17 @@ def scale_by_factored_rms(
     return FactoredRms(extend.derive(lambda t, power: t**-power, steps, power), eps, min_size)
 
 
+def _rms_above(x: jax.Array, floor: Setting) -> jax.Array:
+    """For directions and parameters, whose squares are in range. `rms` takes one more pass."""
+    return jnp.sqrt(jnp.maximum((x * x.conj()).real.mean(), floor**2))
+
+
 def _clip_rms(x: jax.Array, threshold: Setting) -> jax.Array:
-    return x / jnp.maximum(rms(x) / threshold, 1)
+    return x * (threshold / _rms_above(x, threshold))
 
 
 def _times_rms(x: jax.Array, param: jax.Array) -> jax.Array:
-    return x * jnp.maximum(rms(param), 1e-3)
+    return x * _rms_above(param, 1e-3)
 
 
 @gradtx.recipe

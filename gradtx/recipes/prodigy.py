@@ -2,11 +2,22 @@
 
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 
 import gradtx
 from gradtx import extend
-from gradtx.extend import Buffer, Buffers, Context, Declared, Layout, Leaves, Setting, Shared
+from gradtx.extend import (
+    Buffer,
+    Buffers,
+    Context,
+    Declared,
+    Layout,
+    Leaves,
+    Setting,
+    Shared,
+    map_leaves,
+)
 
 
 class Prodigy(extend.Rule):
@@ -24,48 +35,44 @@ class Prodigy(extend.Rule):
     takes: ClassVar = "direction"
 
     def buffers(self, layout: Layout) -> Declared:
-        trees = {"mean": Buffer(), "rms": Buffer("magnitude"), "sum": Buffer()}
-        numbers = {name: Shared() for name in ("progress", "mean_share", "rms_share")}
-        return (
-            trees
-            | numbers
-            | {"origin": Buffer("exact", "params"), "distance": Shared(self.first_distance)}
-        )
+        adam: Declared = {"mean": Buffer(), "rms": Buffer("magnitude")}
+        adam |= {"mean_share": Shared(), "rms_share": Shared()}
+        estimate: Declared = {"origin": Buffer("exact", "params"), "sum": Buffer()}
+        return adam | estimate | {"progress": Shared(), "distance": Shared(self.first_distance)}
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
-        (w1, w2, w3), distance, each = self.weights, buffers["distance"], extend.map_leaves
-        mean_share = extend.average(buffers["mean_share"], 1, w1)
-        rms_share = extend.average(buffers["rms_share"], 1, w2)
-        rate = distance * self.rate * jnp.sqrt(rms_share) / mean_share
-        scaled = each(jnp.multiply, [inputs], [distance])
-        mean = each(extend.average, (buffers["mean"], scaled), [w1])
-        rms = each(extend.average_rms, (buffers["rms"], scaled), [w2])
-
-        # The distance is at least the progress along past gradients, over their size.
-        gain = (distance if self.safeguard_warmup else rate) / self.first_distance
-        summed = each(lambda s, x, w, c: s - w * s + c * x, (buffers["sum"], scaled), [w3, gain])
-        travelled = each(jnp.subtract, (buffers["origin"], context.unrounded_params))
-        gained = extend.total([(x.conj() * d).real for x, d in zip(scaled, travelled, strict=True)])
-        progress = (1 - w3) * buffers["progress"] + rate / self.first_distance * gained
-        size = extend.total([abs(x) for x in summed])
-        distance = jnp.maximum(
-            distance, self.coefficient * progress / jnp.where(size == 0, 1, size)
-        )
-
-        floor = jnp.maximum(distance * self.eps, jnp.finfo(distance.dtype).tiny)
-        direction = each(lambda m, r, floor: m / (r + floor), (mean, rms), [floor])
-        direction = buffers["weight_decay"].run(direction, context).outputs
-        numbers = {
-            "distance": distance,
-            "progress": progress,
-            "mean_share": mean_share,
-            "rms_share": rms_share,
+        w1, w2, _ = self.weights
+        scaled = map_leaves(jnp.multiply, [inputs], [buffers["distance"]])
+        new: Buffers = {
+            "mean": map_leaves(extend.average, (buffers["mean"], scaled), [w1]),
+            "rms": map_leaves(extend.average_rms, (buffers["rms"], scaled), [w2]),
+            "mean_share": extend.average(buffers["mean_share"], 1, w1),
+            "rms_share": extend.average(buffers["rms_share"], 1, w2),
         }
-        return each(jnp.multiply, [direction], [-rate]), {
-            "mean": mean,
-            "rms": rms,
+        rate = self.rate * buffers["distance"] * jnp.sqrt(new["rms_share"]) / new["mean_share"]
+        new |= self._estimate(inputs, rate, buffers, context.unrounded_params)
+        eps = jnp.maximum(new["distance"] * self.eps, jnp.finfo(rate.dtype).tiny)
+        direction = map_leaves(lambda m, r, eps: m / (r + eps), (new["mean"], new["rms"]), [eps])
+        direction = buffers["weight_decay"].run(direction, context).outputs
+        return map_leaves(jnp.multiply, [direction], [-rate]), new
+
+    def _estimate(self, inputs: Leaves, rate: jax.Array, old: Buffers, params: Leaves) -> Buffers:
+        """The distance is at least the progress along past gradients, over their size."""
+        decay, growth = 1 - self.weights[2], old["distance"] / self.first_distance
+        gain = growth * (old["distance"] if self.safeguard_warmup else rate)
+        summed = map_leaves(lambda s, x, a, b: a * s + b * x, (old["sum"], inputs), [decay, gain])
+        moves = map_leaves(jnp.subtract, (old["origin"], params))
+        along = extend.total(
+            [(x.conj() * move).real for x, move in zip(inputs, moves, strict=True)]
+        )
+        progress = decay * old["progress"] + growth * rate * along
+        size = extend.total([abs(x) for x in summed])
+        bound = self.coefficient * progress / jnp.where(size == 0, 1, size)
+        return {
             "sum": summed,
-        } | numbers
+            "progress": progress,
+            "distance": jnp.maximum(old["distance"], bound),
+        }
 
 
 @gradtx.recipe
