@@ -110,7 +110,8 @@ def network():
     start = model.init(jax.random.key(0), x)
     params = descend(lambda p: loss(p, x, y), gx.adam(0.02), start, 100)
     flat, unravel = ravel_pytree(params)
-    hessian = jax.jit(jax.hessian(lambda w: loss(unravel(w), x, y)))(flat)
+    with jax.default_matmul_precision("highest"):  # A GPU's default is too coarse for an oracle.
+        hessian = jax.jit(jax.hessian(lambda w: loss(unravel(w), x, y)))(flat)
     return (loss, params, x, y), np.asarray(hessian, float)
 
 

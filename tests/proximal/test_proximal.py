@@ -19,7 +19,7 @@ fading = lambda rate: optax.cosine_decay_schedule(rate, 4000)
 
 
 def squares(w, x=X, y=Y):
-    return ((x @ w - y) ** 2).sum() / (2 * len(x))
+    return ((jnp.dot(x, w, precision="highest") - y) ** 2).sum() / (2 * len(x))
 
 
 def assert_same_with_zeros(found, expected, atol):
