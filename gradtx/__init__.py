@@ -89,6 +89,7 @@ from gradtx.training.sweep import sweep
 # isort: split
 # These are written with the names above.
 from gradtx.recipes.adafactor import adafactor
+from gradtx.recipes.kl_shampoo import kl_shampoo
 from gradtx.recipes.normuon import normuon
 from gradtx.recipes.prodigy import prodigy
 
@@ -132,6 +133,7 @@ __all__ = [
     "identity",
     "in_bfloat16",
     "in_eigenbasis",
+    "kl_shampoo",
     "lamb",
     "lbfgs",
     "leafwise",

@@ -56,6 +56,7 @@ CATALOGUE = {
     "adabelief": lambda: gx.adabelief(0.05),
     "adadelta": lambda: gx.adadelta(eps=1e-2),
     "adafactor": lambda: gx.adafactor(0.1, 2, momentum=0.5, weight_decay_rate=1e-4),
+    "kl_shampoo": lambda: gx.kl_shampoo(0.05),
     "normuon": lambda: gx.normuon(0.05),
     "prodigy": lambda: gx.prodigy(estim_lr0=1e-3),
     "adagrad": lambda: gx.adagrad(0.5),

@@ -2,7 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+
+from gradtx.matrix.orthogonal import polar_express
 
 OPTIMIZERS = (
     "sgd adagrad adadelta rmsprop adam adamw nadam amsgrad adamax adabelief lion lamb".split()
@@ -45,3 +48,21 @@ def step_on(loss, tx):
 def descend(loss, tx, params, steps):
     step = step_on(loss, tx)
     return jax.lax.fori_loop(0, steps, lambda _, carry: step(*carry), (params, tx.init(params)))[0]
+
+
+def refreshes(steps, every):
+    """The steps after which a matrix method decomposes."""
+    due, t = set(), 0
+    while t < steps:
+        due.add(t)
+        t += min(1 + t // 8, every)
+    return due
+
+
+def muon_direction(momentum, steps=4):
+    """The polynomials, applied to the singular values."""
+    u, s, vt = np.linalg.svd(momentum, full_matrices=False)
+    s = s / np.linalg.norm(s, 4)
+    for a, b, c in polar_express(steps):
+        s = a * s + b * s**3 + c * s**5
+    return 0.2 * max(momentum.shape) ** 0.5 * u * s @ vt

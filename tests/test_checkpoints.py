@@ -18,12 +18,20 @@ from jax.sharding import PartitionSpec as P
 from sklearn.datasets import load_digits
 
 import gradtx as gx
-from tests.saved_runs import METHODS, begin, train
-from tests.support import descend, updates_for
+from tests.saved_runs import METHODS, begin, loss, train
+from tests.support import descend, muon_direction, updates_for
 
 ROOT = Path(__file__).parent.parent
 FADING = optax.linear_schedule(0.08, 0, 200)
 COMMAND = sys.executable, "-m", "tests.saved_runs"
+
+
+def muons_next(run):
+    """The file's own record is of other polynomials. This goes on from its momentum."""
+    gradient = jax.grad(loss, allow_int=True)(run["params"])["w"]
+    weights, mean = run["params"]["w"], 0.95 * run["state"]["mean"]["w"] + 0.05 * gradient
+    ahead = 0.95 * mean / (1 - 0.95**4) + 0.05 * gradient / (1 - 0.95**3)
+    return weights - 0.05 * (muon_direction(np.float64(ahead)) + 1e-4 * weights)
 
 
 def test_format_1_restores_and_goes_on_bit_for_bit_in_a_new_process(tmp_path):
@@ -38,14 +46,33 @@ def test_format_1_restores_and_goes_on_bit_for_bit_in_a_new_process(tmp_path):
             )
             run = jax.device_put(flax.serialization.from_state_dict(fresh, recorded[name]["run"]))
             after = step(run)
-            np.testing.assert_allclose(
-                after["params"]["w"], recorded[name]["next"]["w"], 1e-4, err_msg=name
-            )
+            follows = muons_next(run) if name == "muon" else recorded[name]["next"]["w"]
+            np.testing.assert_allclose(after["params"]["w"], follows, 1e-4, err_msg=name)
             expected[name] = flax.serialization.to_bytes([after, after])
             (tmp_path / f"{name}.saved").write_bytes(flax.serialization.to_bytes(run))
             checkpointer.save(tmp_path / name, run)
     subprocess.run([*COMMAND, "resume", tmp_path], cwd=ROOT, check=True)
     assert {name: (tmp_path / f"{name}.resumed").read_bytes() for name in METHODS} == expected
+
+
+@pytest.mark.parametrize("name", ["soap", "shampoo", "muon"])
+def test_format_1_goes_on_with_the_views_that_it_was_saved_with(name):
+    """Version 0.1 read this scanned model from its shapes, and saved two steps and the third."""
+    file = ROOT / "tests/format_1_scanned.msgpack"
+    recorded = flax.serialization.msgpack_restore(file.read_bytes())
+    params, gradients, saved = recorded["params"], recorded["gradients"], recorded[name]
+
+    def resume(tx):
+        state = flax.serialization.from_state_dict(jax.eval_shape(tx.init, params), saved["state"])
+        return jax.jit(tx.update)(gradients, state, params)
+
+    updates, state = resume(getattr(gx, name)(1, matrices="shape"))
+    if name == "muon":  # Its polynomials are not those of 0.1, but what it remembers is the same.
+        chex.assert_trees_all_close(state, saved["next_state"], atol=1e-6)
+    else:
+        chex.assert_trees_all_close(updates, saved["updates"], atol=1e-4)
+    with pytest.raises(ValueError, match="state"):
+        resume(getattr(gx, name)(1))
 
 
 def test_a_fit_that_version_0_1_pickled_goes_on():
@@ -87,7 +114,7 @@ def test_orbax_restores_onto_other_devices(tx, tmp_path):
     assert len(tx.update(on(2), restored, on(2))[0]["w"].devices()) == 2
 
 
-@pytest.mark.parametrize("tx", [gx.adam(1), gx.soap(1), gx.lbfgs(), gx.bfgs()])
+@pytest.mark.parametrize("tx", [gx.adam(1), gx.soap(1), gx.kl_shampoo(1), gx.lbfgs(), gx.bfgs()])
 def test_state_for_other_shapes_is_refused(tx):
     params = jnp.ones((3, 3))
     for other in jnp.ones((1, 3)), jnp.ones((2, 2)):
@@ -115,7 +142,9 @@ def test_bfloat16_buffers_do_not_stall():
     assert (state["mean"].dtype, state["rms"].dtype) == (jnp.bfloat16, jnp.float32)
 
 
-@pytest.mark.parametrize("tx", [gx.soap(FADING), gx.shampoo(FADING), gx.lbfgs()], ids=repr)
+@pytest.mark.parametrize(
+    "tx", [gx.soap(FADING), gx.shampoo(FADING), gx.kl_shampoo(FADING), gx.lbfgs()], ids=repr
+)
 def test_factors_and_history_work_in_bfloat16(tx):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 12)) @ np.diag(np.geomspace(0.1, 1, 12)) @ rng.normal(size=(12, 12))

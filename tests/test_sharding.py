@@ -24,6 +24,7 @@ ELEMENTWISE = {
     "newton_cg": gx.newton_cg(),
 }
 MATRIX = {"soap": gx.soap(0.01, eps=1e-3), "shampoo": gx.shampoo(0.01), "muon": gx.muon(0.01)}
+MATRIX["kl_shampoo"] = gx.kl_shampoo(0.01)
 
 
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
@@ -90,7 +91,7 @@ def test_cutting_a_leaf_into_blocks_gathers_nothing(mesh):
     assert all(np.prod(list(map(int, shape.split(",")))) < 256 for shape in gathered)
 
 
-@pytest.mark.parametrize("method", [gx.soap, gx.shampoo])
+@pytest.mark.parametrize("method", [gx.soap, gx.shampoo, gx.kl_shampoo])
 def test_factors_never_travel(method, mesh):
     tx = method(0.01, matrices=gx.Matrix(max_size=64))
     with jax.set_mesh(mesh):

@@ -96,8 +96,11 @@ class Layout:
         leaves = self.flatten(tree, what)
         return [self.conform(i, leaves[i], what) for i in self.active]
 
-    def broadcast(self, choice: Any, what: str) -> list[Any]:
-        """A value for each trainable leaf, from a prefix tree or a function that returns one."""
+    def broadcast(self, choice: Any, what: str, partial: bool = False) -> list[Any]:
+        """A value for each trainable leaf, from a prefix tree or a function that returns one.
+
+        A `partial` tree may leave keys out, whose leaves get `None`.
+        """
         if callable(choice):
             choice = Selector.check(what, choice)(self.treedef.unflatten(self.leaves))
         if isinstance(choice, Selection):
@@ -108,15 +111,16 @@ class Layout:
         if list(given) == [()]:
             return [given[()]] * len(self.active)
         prefixes = lambda path: (path[:end] for end in range(len(path), -1, -1))
-        every = _keyed(self.treedef.unflatten(self.leaves))
         found = [next(filter(given.__contains__, prefixes(path)), None) for path in self._paths]
-        if None in found or given.keys() - {prefix for path in every for prefix in prefixes(path)}:
+        unknown = given.keys() - {prefix for path in self.keys for prefix in prefixes(path)}
+        if unknown or (None in found and not partial):
+            fault = "it needs a value for each of their keys, or one for a whole subtree"
+            fault = f"they have no {'/'.join(min(unknown))!r}" if unknown else fault
             raise ValueError(
-                f"{what} does not match the parameters: it needs a value for each of their keys, "
-                f"or one for a whole subtree. It is {jax.tree.structure(choice, is_none)}, "
-                f"and they are {self.treedef}"
+                f"{what} does not match the parameters: {fault}. "
+                f"It is {jax.tree.structure(choice, is_none)}, and they are {self.treedef}"
             )
-        return [given[path] for path in found]  # type: ignore[index]
+        return [None if path is None else given[path] for path in found]
 
     def conform(self, index: int, leaf: Any, what: str) -> jax.Array:
         """`leaf` as an array, which must have the shape of the parameter at `index`."""
@@ -156,9 +160,13 @@ class Layout:
         )
 
     @functools.cached_property
+    def keys(self) -> list[tuple[str, ...]]:
+        """The keys that lead to every leaf, trainable or not."""
+        return list(_keyed(self.treedef.unflatten(range(len(self.leaves)))))
+
+    @property
     def _paths(self) -> list[tuple]:
-        paths = list(_keyed(self.treedef.unflatten(range(len(self.leaves)))))
-        return [paths[i] for i in self.active]
+        return [self.keys[i] for i in self.active]
 
     @property
     def paths(self) -> list[str]:

@@ -8,7 +8,9 @@ from gradtx.core.leaves import Layout, map_leaves
 from gradtx.core.rule import Buffers, Context, Declared, Part, Rule
 from gradtx.core.transformation import rule_of
 from gradtx.extend.contract import check
-from gradtx.matrix.views import Axes, Choices, matrix_axes
+from gradtx.matrix.blocks import BlockRule
+from gradtx.matrix.products import coarse_matmul, toward_eigenbasis
+from gradtx.matrix.views import Axes, Choices, Side, matrix_axes, roles
 from gradtx.settings import (
     Count,
     Decay,
@@ -30,6 +32,7 @@ from gradtx.settings import (
 
 __all__ = [
     "Axes",
+    "BlockRule",
     "Buffer",
     "Buffers",
     "Choices",
@@ -55,16 +58,20 @@ __all__ = [
     "Rule",
     "Setting",
     "Shared",
+    "Side",
     "Wrapper",
     "average",
     "average_rms",
     "check",
+    "coarse_matmul",
     "complement",
     "derive",
     "map_leaves",
     "matrix_axes",
     "norm",
     "rms",
+    "roles",
     "rule_of",
     "total",
+    "toward_eigenbasis",
 ]

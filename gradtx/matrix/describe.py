@@ -3,12 +3,9 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 from gradtx.core.leaves import Layout
-from gradtx.core.transformation import rule_of
-from gradtx.matrix.factors import Factored
-from gradtx.matrix.views import views_of
+from gradtx.matrix.views import listener
 from gradtx.settings import Tree
 
 
@@ -29,16 +26,19 @@ def describe(tx: Any, params: Tree) -> str:
     """How `tx` sees each leaf, and the size of each part of its state.
 
     >>> print(gradtx.describe(gradtx.soap(1e-3), {"embed": jnp.zeros((50_000, 64))}))
-    leaf ['embed'] (50000, 64): (50000 × 64), rows unfactored
+    leaf ['embed'] (50000, 64): (50000 × 64), rows unfactored; an embedding
     state: 25,632,780 bytes (count 4, eigenbases 32,772, mean 12,800,000, ...)
     """
-    layout, rules = Layout(params), [r for r in rule_of(tx).walk() if hasattr(r, "choices")]
-    views = views_of(layout, rules[0].choices if rules else False)  # type: ignore[attr-defined]
-    factored, lines = any(isinstance(rule, Factored) for rule in rules), []
-    for index, view in zip(layout.active, views, strict=True):
-        seen = "entry by entry" if view is None else view if factored else view.uncut()
-        lines.append(f"{layout.name(index)} {np.shape(layout.leaves[index])}: {seen}")
-    state = jax.eval_shape(tx.init, params)
+    layout, seen, lines = Layout(params), {}, []
+    token = listener.set(seen)
+    try:
+        state = jax.eval_shape(lambda params: tx.init(params), params)  # A new function is traced.
+    finally:
+        listener.reset(token)
+    for index, path, shape in zip(layout.active, layout.paths, layout.shapes, strict=True):
+        role, view = seen.get(path, (None, None))
+        note = {"embedding": "; an embedding", "head": "; a head"}.get(role, "")
+        lines.append(f"{layout.name(index)} {shape}: {view or 'entry by entry'}{note}")
     parts = state if isinstance(state, dict) else {"optax": state}
     sizes = ", ".join(f"{name} {_bytes(part):,}" for name, part in parts.items())
     return "\n".join([*lines, f"state: {_bytes(state):,} bytes ({sizes})"])

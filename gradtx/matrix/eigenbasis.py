@@ -12,19 +12,11 @@ from gradtx.core.buffers import Buffer
 from gradtx.core.rule import Buffers, Context, Rule
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.linalg.vectors import matmul, nonzero
-from gradtx.matrix.factors import (
-    Factored,
-    Sides,
-    adjoint,
-    diagonal,
-    if_due,
-    if_finite,
-    map_by_size,
-    observe,
-    peaks,
-    transform,
-)
-from gradtx.matrix.views import Choices, Group
+from gradtx.matrix.batches import Group
+from gradtx.matrix.blocks import if_due
+from gradtx.matrix.factors import Factored, map_by_size, observe
+from gradtx.matrix.products import Sides, adjoint, diagonal, if_finite, peaks, transform
+from gradtx.matrix.views import Choices
 from gradtx.settings import (
     Count,
     Decay,
@@ -91,10 +83,8 @@ class Eigenbasis(Factored):
     name, derived = "eigenbases", "bases"
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
-        (factors, groups), (due, wait) = (
-            self.factors(buffers, context),
-            self.clock(buffers, context),
-        )
+        factors, groups = self.batches(buffers, context)
+        due, wait = self.clock(buffers, context)
         rotated, factors = with_auto_axes(partial(self._rotate, groups), list(inputs), factors)
         inner = buffers["inner"].run(rotated, context)
         turning = [slot for slot in inner.slots() if _turns(slot.buffer)]

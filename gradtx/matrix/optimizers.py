@@ -6,7 +6,7 @@ from gradtx.first_order.averages import debiased_ema
 from gradtx.first_order.optimizers import scale_by_adam
 from gradtx.first_order.scaling import add_decayed_weights, scale_by_learning_rate
 from gradtx.matrix.eigenbasis import in_eigenbasis
-from gradtx.matrix.orthogonal import orthogonalize
+from gradtx.matrix.orthogonal import fading, orthogonalize
 from gradtx.matrix.roots import scale_by_inverse_roots
 from gradtx.matrix.views import Choices, on_matrices
 from gradtx.settings import Count, Decay, Mask, NonNegative, Rate
@@ -76,18 +76,18 @@ def muon(
     mask: Mask = None,
     matrices: Choices = True,
 ) -> Transformation:
-    """Muon: orthogonalized Nesterov momentum for matrices, and NAdam for other leaves.
+    """Muon: orthogonalized Nesterov momentum for hidden matrices, and NAdam for other leaves.
 
-    State: one buffer for a matrix, two for the rest. `b2` and `eps` are NAdam's.
+    A matrix's step fades once its gradient is under a quarter of its momentum, or its momentum is
+    under `eps`. `b2` is NAdam's. State: one buffer for a hidden matrix, two for the rest.
 
     >>> tx = gradtx.muon(1e-3)
     """
+    momentum, direction = debiased_ema(b1, nesterov=True), orthogonalize(4, matrices=matrices)
+    hidden = fading(momentum, direction, eps, matrices=matrices)
+    adam = scale_by_adam(b1, b2, eps, nesterov=True)
     return chain(
-        on_matrices(
-            chain(debiased_ema(b1, nesterov=True), orthogonalize(matrices=matrices)),
-            scale_by_adam(b1, b2, eps, nesterov=True),
-            matrices=matrices,
-        ),
+        on_matrices(hidden, adam, matrices=matrices, hidden_only=True),
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
     )

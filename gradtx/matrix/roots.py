@@ -12,15 +12,9 @@ from gradtx.core.rule import Buffers, Context, Kind, Rule
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.first_order.scaling import CANCELS_RATE
 from gradtx.linalg.vectors import matmul, nonzero
-from gradtx.matrix.factors import (
-    Factored,
-    adjoint,
-    if_due,
-    if_finite,
-    map_by_size,
-    observe,
-    transform,
-)
+from gradtx.matrix.blocks import if_due
+from gradtx.matrix.factors import Factored, map_by_size, observe
+from gradtx.matrix.products import adjoint, if_finite, transform
 from gradtx.matrix.views import Choices
 from gradtx.settings import Count, Decay, Leaves, NonNegative, Scalar, Setting, complement
 
@@ -85,10 +79,8 @@ class InverseRoots(Factored):
         }, eps
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
-        (factors, groups), (due, wait) = (
-            self.factors(buffers, context),
-            self.clock(buffers, context),
-        )
+        factors, groups = self.batches(buffers, context)
+        due, wait = self.clock(buffers, context)
         is_rounded = any(map(is_narrow, jax.tree.leaves(buffers[self.name])))
 
         def precondition(numerators: Leaves, gradients: Leaves, old: dict, due: jax.Array) -> tuple:

@@ -1,23 +1,23 @@
 """How each leaf is seen as a stack of matrices, and which of their sides get a factor."""
 
-import collections
+import contextvars
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from gradtx.arrays.dtypes import wide
 from gradtx.arrays.placement import device_count, shard
 from gradtx.core.leaves import Layout
-from gradtx.core.rule import Buffers, Context, Rule
+from gradtx.core.rule import Buffers, Context, Declared, Rule
 from gradtx.core.transformation import Stage, recipe, rule_of
+from gradtx.matrix.roles import VECTOR, Reading, Role, read_model, read_shape
 from gradtx.settings import Leaves, Selector, Tree
 
 MAX_SIZE = 512
+
+listener: contextvars.ContextVar[dict | None] = contextvars.ContextVar("listener", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,35 +41,39 @@ class Matrix:
 type Choices = Annotated[Tree | Callable[[Tree], Tree], Selector]
 
 
-def _guess(shape: tuple[int, ...]) -> Matrix:
-    if len(shape) == 3:
-        a, b, c = shape
-        if a >= b * c or a * b == c:  # Attention kernels: (model, heads, size) or the reverse.
-            return Matrix(rows=1 if a >= b * c else 2)
-    if len(shape) > 2 and max(shape[2:]) <= 7 < shape[0] and len(set(shape[2:])) == 1:
-        return Matrix()  # A convolution as Equinox and PyTorch store it: (outputs, inputs, window).
-    window = shape[:-2]
-    if len(window) >= 2 and (max(window) <= 7 or len(set(window)) == 1):  # A convolution.
-        return Matrix(rows=len(shape) - 1)
-    if not window:
-        return Matrix()
-    inner = _guess(shape[1:])
-    return dataclasses.replace(inner, stacked=inner.stacked + 1)
-
-
 class Side(NamedTuple):
+    """The rows or the columns of a matrix: so many `blocks` of a `size`, perhaps `factored`."""
+
     blocks: int
     size: int
     factored: bool
 
     @classmethod
-    def of(cls, length: int, other: int, limit: int) -> "Side":
+    def uncut(cls, length: int, other: int, limit: int) -> "Side":
+        return cls(1, length, True)
+
+    @classmethod
+    def large(cls, length: int, other: int, limit: int) -> "Side":
+        """In blocks as large as the limit allows. Saved states depend on these sizes."""
+        return cls._cut(length, limit, other >= limit and length <= 8 * other)
+
+    @classmethod
+    def compact(cls, length: int, other: int, limit: int) -> "Side":
+        """In blocks that are not much longer than the `other` side, and so have cheap factors."""
+        limit = min(limit, max(2 * other, 128))
+        return cls._cut(length, limit, length <= max(16 * limit, 8 * other))
+
+    @classmethod
+    def _cut(cls, length: int, limit: int, is_worth_it: bool) -> "Side":
         if length <= limit:
             return cls(1, length, True)
         # Blocks of a side far longer than the other, such as a vocabulary, would outweigh the leaf.
-        sizes = range(limit, limit // 4, -1) if other >= limit and length <= 8 * other else ()
+        sizes = range(limit, limit // 4, -1) if is_worth_it else ()
         size = next((size for size in sizes if length % size == 0), None)
         return cls(length // size, size, True) if size else cls(1, length, False)
+
+
+type Cut = Callable[[int, int, int], Side]
 
 
 class View(NamedTuple):
@@ -92,10 +96,6 @@ class View(NamedTuple):
             self.rows.size,
             self.columns.size,
         )
-
-    def uncut(self) -> "View":
-        count, m, n = self.whole
-        return View(count, Side(1, m, True), Side(1, n, True))
 
     @property
     def is_tall(self) -> bool:
@@ -150,34 +150,66 @@ class View(NamedTuple):
         return text
 
 
-def _matrices(layout: Layout, choices: Choices) -> list[Matrix | None]:
-    matrices: list[Matrix | None] = []
-    rows = zip(layout.active, layout.shapes, layout.broadcast(choices, "matrices"), strict=True)
-    for index, shape, choice in rows:
-        if choice is None or isinstance(choice, bool | np.bool_):
-            choice = _guess(shape) if len(shape) > 1 and (choice is None or choice) else None
-        elif not isinstance(choice, Matrix):
-            raise TypeError(f"matrices must hold True, False or gradtx.Matrix, not {choice!r}")
-        elif (
-            not 0 <= choice.stacked < choice.stacked + choice.rows < len(shape)
-            or choice.max_size < 1
-        ):
-            raise ValueError(f"{layout.name(index)} has shape {shape}, which {choice} does not fit")
-        matrices.append(choice if choice and _view(shape, choice) else None)
-    return matrices
+def _read(layout: Layout, choices: Choices) -> list[tuple[Reading, int]]:
+    """For each trainable leaf its reading, after the user's choices, and the size of its blocks."""
+    chosen = layout.broadcast(choices, "matrices", partial=True)
+    found = []
+    for index, reading, choice in zip(layout.active, read_model(layout), chosen, strict=True):
+        shape, size = np.shape(layout.leaves[index]), MAX_SIZE
+        match choice.item() if isinstance(choice, np.bool_) else choice:
+            case None | True:
+                pass
+            case False | "vector":
+                reading = VECTOR
+            case "shape":
+                reading = read_shape(shape)
+            case "matrix" | "embedding" | "head":
+                reading = (read_shape(shape) if reading == VECTOR else reading)._replace(
+                    role=choice
+                )
+            case Matrix(stacked, rows, size):
+                if not 0 <= stacked < stacked + rows < len(shape) or size < 1:
+                    name = layout.name(index)
+                    raise ValueError(f"{name} has shape {shape}, which {choice} does not fit")
+                reading = Reading("matrix", stacked, rows, reading.outputs_first)
+            case _:
+                raise TypeError(
+                    'matrices must hold True, False, "matrix", "embedding", "head", "vector", '
+                    f'"shape" or gradtx.Matrix, not {choice!r}'
+                )
+        found.append((reading if min(reading.sizes(shape)[1:]) > 1 else VECTOR, size))
+    return found
 
 
-def views_of(layout: Layout, choices: Choices) -> list[View | None]:
+def roles(layout: Layout, matrices: Choices = True) -> list[Role]:
+    """What each leaf is: "matrix", "embedding", "head" or "vector". See `on_matrices`.
+
+    >>> params = {"embed": jnp.zeros((50, 8)), "out": jnp.zeros((8, 50)), "scale": jnp.ones((4, 8))}
+    >>> gradtx.extend.roles(gradtx.extend.Layout(params))
+    ['embedding', 'head', 'vector']
+    """
+    return [reading.role for reading, _ in _read(layout, matrices)]
+
+
+def views_of(layout: Layout, choices: Choices, cut: Cut) -> list[View | None]:
     """For each trainable leaf its view, or `None` if it is treated entry by entry."""
-    pairs = zip(layout.shapes, _matrices(layout, choices), strict=True)
-    return [_view(shape, matrix) if matrix else None for shape, matrix in pairs]
+
+    def view(shape: tuple[int, ...], reading: Reading, size: int) -> View:
+        count, m, n = reading.sizes(shape)
+        return View(count, cut(m, n, size), cut(n, m, size))
+
+    rows = zip(layout.shapes, _read(layout, choices), strict=True)
+    return [None if x == VECTOR else view(shape, x, size) for shape, (x, size) in rows]
 
 
-def _view(shape: tuple[int, ...], choice: Matrix) -> View | None:
-    middle = choice.stacked + choice.rows
-    m, n = math.prod(shape[choice.stacked : middle]), math.prod(shape[middle:])
-    rows, columns = Side.of(m, n, choice.max_size), Side.of(n, m, choice.max_size)
-    return View(math.prod(shape[: choice.stacked]), rows, columns) if min(m, n) > 1 else None
+def report(layout: Layout, choices: Choices, cut: Cut | None) -> None:
+    """Tell `describe`, if it is listening, how a rule sees its leaves: as entries, with no `cut`.
+
+    Optax's wrappers hide a rule in closures, so that only its `init` can be reached.
+    """
+    if (seen := listener.get()) is not None:
+        views = views_of(layout, choices, cut) if cut else [None] * len(layout.active)
+        seen |= layout.by_path(zip(roles(layout, choices), views, strict=True))
 
 
 class Axes(NamedTuple):
@@ -197,80 +229,32 @@ def matrix_axes(layout: Layout, matrices: Choices = True) -> list[Axes]:
     [Axes(inputs=(0, 1, 2), outputs=(3,))]
     """
 
-    def axes(path: str, shape: tuple, matrix: Matrix | None) -> Axes:
-        if matrix is None:
+    def axes(shape: tuple, reading: Reading) -> Axes:
+        if reading == VECTOR:
             return Axes((), ())
-        middle = matrix.stacked + matrix.rows
-        rows, columns = tuple(range(matrix.stacked, middle)), tuple(range(middle, len(shape)))
-        # Equinox and PyTorch store a `weight` with its outputs first.
-        return Axes(columns, rows) if path.endswith("/weight") else Axes(rows, columns)
+        middle = reading.stacked + reading.rows
+        rows, columns = tuple(range(reading.stacked, middle)), tuple(range(middle, len(shape)))
+        return Axes(columns, rows) if reading.outputs_first else Axes(rows, columns)
 
-    return list(map(axes, layout.paths, layout.shapes, _matrices(layout, matrices)))
-
-
-class Group(NamedTuple):
-    """Leaves whose blocks have one shape and dtype, and so share each batched operation."""
-
-    members: list[tuple[int, View]]  # Positions in the list of trainable leaves.
-    dtype: np.dtype
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        count = sum(view.blocks[0] for _, view in self.members)
-        return count, *self.members[0][1].as_wide.blocks[1:]
-
-    @property
-    def sides(self) -> dict[str, int]:
-        """The size of each factor."""
-        view = self.members[0][1].as_wide
-        return {
-            k: side.size
-            for k, side in [("left", view.rows), ("right", view.columns)]
-            if side.factored
-        }
-
-    def in_batches(self, entries: int, devices: int) -> list["Group"]:
-        """Smaller groups, in which each device has about so many entries, or one leaf."""
-        length = devices * max(entries // math.prod(self.members[0][1].blocks), 1)
-        starts = range(0, len(self.members), length)
-        return [Group(self.members[i : i + length], self.dtype) for i in starts]
-
-    def _on_shard_axis(self, blocks: jax.Array) -> jax.Array:
-        axis = self.members[0][1].shard_axis(blocks)
-        return blocks if axis is None else shard(blocks, blocks, axis)
-
-    def gather(self, leaves: Leaves) -> jax.Array:
-        blocks = jnp.concatenate([view.cut(leaves[at]) for at, view in self.members])
-        return shard(self._on_shard_axis(blocks), blocks)
-
-    def scatter(self, blocks: jax.Array, leaves: Leaves) -> None:
-        blocks = self._on_shard_axis(shard(blocks, blocks))
-        ends = np.cumsum([view.blocks[0] for _, view in self.members[:-1]], dtype=int)
-        for (at, view), part in zip(self.members, jnp.split(blocks, ends), strict=True):
-            leaves[at] = view.join(part, leaves[at]).astype(leaves[at].dtype)
-
-
-def groups_of(layout: Layout, choices: Choices, whole: bool = False) -> dict[str, Group]:
-    """The leaves that have a factor, under names that describe their blocks."""
-    members = collections.defaultdict(list)
-    for at, view in enumerate(views_of(layout, choices)):
-        view = view.uncut() if view and whole else view
-        if view and (view.rows.factored or view.columns.factored):
-            sizes = "x".join(
-                f"{side.size}{'' if side.factored else 'u'}" for side in view.as_wide[1:]
-            )
-            members[sizes, wide(jnp.result_type(layout.trainable[at]))].append((at, view))
-    return {f"{sizes}_{dtype}": Group(found, dtype) for (sizes, dtype), found in members.items()}
+    return list(map(axes, layout.shapes, (reading for reading, _ in _read(layout, matrices))))
 
 
 class OnMatrices(Rule):
     matrices: Rule
     others: Rule
     choices: Choices
+    hidden_only: bool
 
     def scope(self, field: str, layout: Layout) -> Layout:
-        views = enumerate(views_of(layout, self.choices))
-        return layout.subset([at for at, view in views if bool(view) == (field == "matrices")])
+        taken = ("matrix",) if self.hidden_only else ("matrix", "embedding", "head")
+        found = enumerate(roles(layout, self.choices))
+        return layout.subset([at for at, x in found if (x in taken) == (field == "matrices")])
+
+    def buffers(self, layout: Layout) -> Declared:
+        if listener.get() is not None:
+            report(self.scope("matrices", layout), self.choices, Side.uncut)
+            report(self.scope("others", layout), self.choices, None)
+        return {}
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
         leaves, done = dict(zip(context.layout.active, inputs, strict=True)), {}
@@ -282,12 +266,18 @@ class OnMatrices(Rule):
 
 
 @recipe
-def on_matrices(tx: Stage, otherwise: Stage, *, matrices: Choices = True) -> Rule:
+def on_matrices(
+    tx: Stage, otherwise: Stage, *, matrices: Choices = True, hidden_only: bool = False
+) -> Rule:
     """Use `tx` for the leaves that are matrices, and `otherwise` for vectors and scalars.
 
-    `matrices` is a tree, a prefix of one, or a function from the parameters to either. At each
-    leaf, `True` guesses from the shape, `False` says no matrix, and a `gradtx.Matrix` says which.
+    Args:
+        matrices: overrides how the model is read. It is a tree with some of the parameters' keys,
+            or a function from the parameters to one. `True` reads a leaf from its name and its
+            siblings, and "shape" from its shape alone. "matrix", "embedding", "head" and "vector"
+            (or `False`) give its role, and a `gradtx.Matrix` its axes.
+        hidden_only: use `otherwise` for embeddings and heads too.
 
     >>> tx = gradtx.on_matrices(gradtx.orthogonalize(), gradtx.scale_by_sign())
     """
-    return OnMatrices(rule_of(tx), rule_of(otherwise), matrices)
+    return OnMatrices(rule_of(tx), rule_of(otherwise), matrices, hidden_only)

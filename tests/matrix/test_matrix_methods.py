@@ -1,4 +1,4 @@
-"""SOAP, Shampoo and Muon against plain NumPy, on hard gradients, and on a real model's shapes."""
+"""The matrix methods against plain NumPy, on hard gradients, and on a real model's shapes."""
 
 import chex
 import jax
@@ -10,19 +10,12 @@ from numpy.testing import assert_allclose
 
 import gradtx as gx
 from gradtx.matrix.eigenbasis import _improve
-from tests.support import descend, follow, updates_for
+from gradtx.matrix.orthogonal import polar_express
+from tests.support import descend, muon_direction, refreshes, updates_for
 
-METHODS = gx.soap, gx.shampoo, gx.muon
+METHODS = gx.soap, gx.shampoo, gx.muon, gx.kl_shampoo
 GRADIENTS = np.random.default_rng(0).normal(0.2, size=(30, 4, 5)) * np.arange(1, 6)
 ZERO = np.zeros((4, 5))
-
-
-def refreshes(steps, every):
-    due, t = set(), 0
-    while t < steps:
-        due.add(t)
-        t += min(1 + t // 8, every)
-    return due
 
 
 def adam_step(mean, square, t, b1, b2):
@@ -86,22 +79,35 @@ def test_shampoo_is_inverse_fourth_roots_at_adams_length(x64):
     )
 
 
-def test_muon_matches_its_polynomial_and_optax(x64):
-    u, s, vt = np.linalg.svd(GRADIENTS[0], full_matrices=False)
-    s = s / np.linalg.norm(s)
-    for _ in range(5):
-        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-    assert_allclose(
-        updates_for(gx.muon(1), GRADIENTS[:1], ZERO)[0], -0.2 * 5**0.5 * u * s @ vt, atol=1e-12
-    )
-
+def test_muon_is_its_polynomials_of_nesterovs_momentum(x64):
+    mean, expected = ZERO, []
+    for t, g in enumerate(GRADIENTS, 1):
+        mean = 0.95 * mean + 0.05 * g
+        ahead = 0.95 * mean / (1 - 0.95 ** (t + 1)) + 0.05 * g / (1 - 0.95**t)
+        expected.append(-muon_direction(ahead))
     gradients = {"wide": GRADIENTS, "tall": GRADIENTS.mT, "bias": GRADIENTS[:, 0]}
-    params = jax.tree.map(lambda g: g[0], gradients)
-    decay = {"weight_decay": 1e-4, "adam_weight_decay": 1e-4}
-    peer = optax.contrib.muon(0.1, adam_b1=0.95, consistent_rms=0.2, **decay)
-    chex.assert_trees_all_close(
-        *(follow(tx, gradients, params) for tx in (gx.muon(0.1), peer)), atol=1e-6
-    )
+    params = jax.tree.map(lambda g: 0 * g[0], gradients)
+    found = updates_for(gx.muon(1, eps=0), gradients, params)
+    assert_allclose([found["wide"], found["tall"].mT], [expected] * 2, atol=1e-10)
+    nadam = updates_for(optax.nadam(1, 0.95, eps=0), gradients["bias"], params["bias"])
+    assert_allclose(found["bias"], nadam, atol=1e-10)
+
+
+def test_four_polar_express_steps_are_as_near_orthogonal_as_optaxs_five():
+    ours = theirs = np.geomspace(1 / 200, 1, 2000)
+    for a, b, c in polar_express(4):
+        ours = a * ours + b * ours**3 + c * ours**5
+    for _ in range(5):
+        theirs = 3.4445 * theirs - 4.7750 * theirs**3 + 2.0315 * theirs**5
+    assert abs(ours - 1).max() < abs(theirs - 1).max()
+
+
+@pytest.mark.parametrize("method", [gx.muon, gx.kl_shampoo])
+def test_steps_fade_with_the_gradient(method):
+    for fading in np.eye(150)[0], 0.5 ** np.arange(150):
+        gradients = fading[:, None, None] * GRADIENTS[0]
+        sizes = np.linalg.norm(updates_for(method(1), gradients, ZERO), axis=(1, 2))
+        assert sizes[0] > 0.5 and sizes[20:].max() < 1e-3
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -165,7 +171,7 @@ def test_sees_a_models_leaves_and_takes_overrides():
         gx.soap(1, matrices=gx.Matrix(rows=2)).init(params)
 
 
-@pytest.mark.parametrize("method", [gx.soap, gx.muon])
+@pytest.mark.parametrize("method", [gx.soap, gx.muon, gx.kl_shampoo])
 def test_blocks_and_stacks_act_as_separate_matrices(method, x64):
     gradients = np.random.default_rng(1).normal(size=(8, 4, 8))
     halves = [gradients[..., :4], gradients[..., 4:]]
@@ -173,7 +179,7 @@ def test_blocks_and_stacks_act_as_separate_matrices(method, x64):
     assert_allclose(
         updates_for(method(1), np.stack(halves, axis=1), np.zeros((2, 4, 4))), apart, atol=1e-8
     )
-    if method is gx.soap:
+    if method is not gx.muon:
         blocked = updates_for(
             method(1, matrices=gx.Matrix(max_size=4)), gradients, np.zeros((4, 8))
         )
@@ -190,7 +196,7 @@ def test_muon_does_not_depend_on_how_matrices_are_batched(monkeypatch, x64):
     chex.assert_trees_all_close(apply(), together, atol=1e-12)
 
 
-@pytest.mark.parametrize("method", [gx.muon, gx.normuon, gx.nadam])
+@pytest.mark.parametrize("method", [gx.muon, gx.normuon, gx.nadam, gx.kl_shampoo])
 def test_nesterovs_blend_does_not_overflow(method):
     first = lambda size: updates_for(method(1), jnp.full((1, 4, 5), size), jnp.zeros((4, 5)))
     assert_allclose(first(1e38), first(1.0), 1e-4)

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gradtx as gx
-from tests.support import descend, follow, updates_for
+from tests.support import descend, follow, muon_direction, updates_for
 
 RNG = np.random.default_rng(0)
 PARAMS = {
@@ -108,15 +108,11 @@ def test_prodigy_finds_its_rate_on_bfloat16_parameters():
 
 
 def papers_normuon(gradients, b1=0.95, b2=0.95):
-    """For a matrix whose rows are neurons."""
+    """For a matrix whose rows are neurons. Any orthogonalization will do for the paper."""
     mean, square = 0, 0
     for g in gradients:
         mean = b1 * mean + (1 - b1) * g
-        u, s, vt = np.linalg.svd(mean, full_matrices=False)
-        s = s / np.linalg.norm(s)
-        for _ in range(5):
-            s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-        orthogonal = u * s @ vt
+        orthogonal = muon_direction(mean, 5)
         square = b2 * square + (1 - b2) * (orthogonal**2).mean(axis=1, keepdims=True)
         normalized = orthogonal / np.sqrt(square)
         yield -0.2 * g.size**0.5 * normalized / np.linalg.norm(normalized)
@@ -128,10 +124,10 @@ def test_normuon_is_its_papers_algorithm_in_each_layout(x64):
         "weight": g,
         "kernel": g.mT,
         "stacked": np.stack([g.mT, 9 * g.mT], 1),
-        "b": g[:, 0],
+        "scale": g[:, 0],
     }
     zeros = jax.tree.map(lambda g: 0 * g[0], gradients)
     found, expected = updates_for(gx.normuon(1, eps=0), gradients, zeros), [*papers_normuon(g)]
     for layout in found["weight"], found["kernel"].mT, *found["stacked"].mT.swapaxes(0, 1):
         assert_allclose(layout, expected, atol=1e-10)
-    assert_allclose(found["b"], updates_for(optax.adam(1, 0.95, 0.95, 0), g[:, 0], zeros["b"]))
+    assert_allclose(found["scale"], updates_for(optax.adam(1, 0.95, 0.95, 0), g[:, 0], 0 * g[0, 0]))
