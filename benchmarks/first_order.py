@@ -87,6 +87,17 @@ def compare(make, grads):
     )
 
 
+def report(tree, names):
+    keys = jax.random.split(jax.random.key(0), len(TREES[tree]))
+    grads = {f"w{i}": jax.random.normal(keys[i], shape) for i, shape in enumerate(TREES[tree])}
+    table(
+        f"{tree}: {len(grads)} leaves, {size(grads) // 4:,} weights",
+        *("optimizer", "step", "jitted", "floor", "no jit", "first call", "state", "temporary"),
+    )
+    for name in names:
+        row(name, *compare(OPTIMIZERS[name], grads))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trees", nargs="+", choices=TREES, default=["tiny", "many", "large"])
@@ -94,14 +105,7 @@ def main():
     options = parser.parse_args()
     print_machine()
     for tree in options.trees:
-        keys = jax.random.split(jax.random.key(0), len(TREES[tree]))
-        grads = {f"w{i}": jax.random.normal(keys[i], shape) for i, shape in enumerate(TREES[tree])}
-        table(
-            f"{tree}: {len(grads)} leaves, {size(grads) // 4:,} weights",
-            *("optimizer", "step", "jitted", "floor", "no jit", "first call", "state", "temporary"),
-        )
-        for name in options.optimizers:
-            row(name, *compare(OPTIMIZERS[name], grads))
+        report(tree, options.optimizers)
 
 
 if __name__ == "__main__":

@@ -167,6 +167,11 @@ OPTIMIZERS = {name: _first_order(name) for name in NAMES.split()} | {
         _ours(lambda: gradtx.muon(1e-3)),
         lambda: (optax, optax_muon(1e-3), False),
     ),
+    "kl_shampoo": (
+        "ten times",
+        _ours(lambda: gradtx.kl_shampoo(1e-3)),
+        lambda: (optax, optax_muon(1e-3), False),
+    ),
     "soap": ("ten times", _ours(lambda: gradtx.soap(1e-3))),
     "shampoo": ("ten times", _ours(lambda: gradtx.shampoo(1e-3))),
     "lbfgs": ("ten times", _ours(gradtx.lbfgs, True), lambda: (optax, optax.lbfgs(), True)),

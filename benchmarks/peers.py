@@ -1,22 +1,33 @@
 """Other libraries' methods, at their best settings."""
 
-import jax
 import optax
 
+from gradtx import extend
 
-def optax_muon(rate, b1=0.95, b2=0.999, weight_decay=1e-4):
-    """At its best: attention kernels as matrices, and steps of AdamW's size."""
 
-    def axes(p):
-        rows = (0, 1) if p.ndim == 3 and p.shape[0] < p.shape[2] else (0,)
-        columns = tuple(range(len(rows), p.ndim))
-        return optax.contrib.MuonDimensionNumbers(rows, columns) if columns else None
+def optax_muon(rate, b1=0.95, b2=0.999, weight_decay=1e-4, hidden_only=False, outer=()):
+    """With the true axes of every kernel, and steps of AdamW's size.
 
-    return optax.contrib.muon(
-        rate,
-        beta=b1,
-        adam_b2=b2,
-        weight_decay=weight_decay,
-        consistent_rms=0.2,
-        muon_weight_dimension_numbers=lambda params: jax.tree.map(axes, params),
+    With `hidden_only`, the layers named in `outer` take Adam's step.
+    """
+
+    def for_model(params):
+        layout = extend.Layout(params)
+        is_left_out = lambda path: hidden_only and path.split("/")[2] in outer
+        axes = [
+            optax.contrib.MuonDimensionNumbers(*x) if x.inputs and not is_left_out(path) else None
+            for path, x in zip(layout.paths, extend.matrix_axes(layout), strict=True)
+        ]
+        return optax.contrib.muon(
+            rate,
+            beta=b1,
+            adam_b2=b2,
+            weight_decay=weight_decay,
+            consistent_rms=0.2,
+            muon_weight_dimension_numbers=layout.place(axes),
+        )
+
+    return optax.GradientTransformation(
+        lambda params: for_model(params).init(params),
+        lambda updates, state, params: for_model(params).update(updates, state, params),
     )

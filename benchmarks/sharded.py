@@ -76,7 +76,8 @@ def compiled_only(mesh, layers=32, width=4096, hidden=11_008, vocabulary=32_000)
     count = sum(x.size for x in params.values())
     columns = "method", "state", "temporary", "collectives: number, and size of their results"
     table(f"{count / 1e9:.1f} billion parameters on 64 devices, for each device", *columns)
-    for tx in gradtx.adamw(1e-3), gradtx.soap(1e-3), gradtx.muon(1e-3):
+    for method in gradtx.adamw, gradtx.muon, gradtx.kl_shampoo, gradtx.soap:
+        tx = method(1e-3)
         shardings = jax.jit(tx.init).lower(params).compile().output_shardings
         placed = lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
         state = jax.tree.map(placed, jax.eval_shape(tx.init, params), shardings)

@@ -22,6 +22,7 @@ class Task(NamedTuple):
     train: object
     held_out: object
     steps: int  # The length of AdamW's run.
+    outer: tuple[str, ...]  # The layers that are not hidden.
 
 
 class Block(nn.Module):
@@ -77,7 +78,7 @@ def source_text(pattern="[a-z]*.py"):
     return np.frombuffer(b"".join(file.read_bytes() for file in files), np.uint8) % 128
 
 
-def next_character(model, text, batch, context, steps):
+def next_character(model, text, batch, context, steps, head):
     pages = text[: len(text) // 4096 * 4096].reshape(-1, 4096)
     held_out = np.arange(len(pages)) % 10 == 0
 
@@ -87,17 +88,17 @@ def next_character(model, text, batch, context, steps):
         return window[:, :-1], window[:, 1:]
 
     train, held_out = pages[~held_out].ravel(), pages[held_out].ravel()
-    return Task(model, cross_entropy, sample, train, held_out, steps)
+    return Task(model, cross_entropy, sample, train, held_out, steps, ("Embed_0", "Embed_1", head))
 
 
 def transformer():
     """Predict the next character, with two layers of width 64."""
-    return next_character(Transformer(), source_text(), 64, 32, 1200)
+    return next_character(Transformer(), source_text(), 64, 32, 1200, "Dense_4")
 
 
 def scanned():
-    """The same, with three scanned layers of width 128 and twice the context."""
-    return next_character(ScannedTransformer(128, 3), source_text(), 32, 64, 1000)
+    """The same, with scanned layers of width 128 and twice the context."""
+    return next_character(ScannedTransformer(128, 2), source_text(), 32, 64, 600, "head")
 
 
 class VisionTransformer(nn.Module):
@@ -107,12 +108,20 @@ class VisionTransformer(nn.Module):
         return nn.Dense(10)(_blocks(nn.Dense(32)(patches), 2).mean(axis=1))
 
 
+def _convolve(x, kernel, strides, *args, **kwargs):
+    """A padded 3 × 3 convolution as one product. In a loop on CPU, XLA's is far slower."""
+    padded, size, stride = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), x.shape[1], strides[0]
+    shifts = [padded[:, i : i + size : stride, j : j + size : stride] for i, j in np.ndindex(3, 3)]
+    return jnp.concatenate(shifts, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
 class ConvolutionalNetwork(nn.Module):
     @nn.compact
     def __call__(self, x):
+        conv = functools.partial(nn.Conv, kernel_size=(3, 3), conv_general_dilated=_convolve)
         for width in 16, 32, 64:
-            x = nn.gelu(nn.LayerNorm()(nn.Conv(width, (3, 3), 2)(x)))
-        x += nn.gelu(nn.LayerNorm()(nn.Conv(64, (3, 3))(x)))
+            x = nn.gelu(nn.LayerNorm()(conv(width, strides=2)(x)))
+        x += nn.gelu(nn.LayerNorm()(conv(64)(x)))
         return nn.Dense(10)(x.mean(axis=(1, 2)))
 
 
@@ -122,7 +131,7 @@ def _mnist():
     return mnist_data()
 
 
-def _digits(model, steps):
+def _digits(model, steps, outer):
     """Read MNIST digits that are shifted, sheared, turned and scaled at random."""
     images, labels = _mnist()
     images, held_out = np.float32(images / 255).reshape(-1, 28, 28), np.arange(len(labels)) % 5 == 0
@@ -137,15 +146,15 @@ def _digits(model, steps):
         return data[0][rows[:, None], at[:, 0], at[:, 1]].reshape(-1, 28, 28, 1), data[1][rows]
 
     train, held_out = ((images[rows], labels[rows]) for rows in (~held_out, held_out))
-    return Task(model, cross_entropy, sample, train, held_out, steps)
+    return Task(model, cross_entropy, sample, train, held_out, steps, outer)
 
 
 def classifier():
-    return _digits(VisionTransformer(), 2000)
+    return _digits(VisionTransformer(), 2000, ("Dense_0", "Embed_0", "Dense_5"))
 
 
 def convolutional():
-    return _digits(ConvolutionalNetwork(), 1500)
+    return _digits(ConvolutionalNetwork(), 1000, ("Conv_0", "Dense_0"))
 
 
 def _photograph():
@@ -171,7 +180,10 @@ def autoencoder():
         return patches, patches
 
     model = _perceptron(128, 64, 24, 64, 128, 108)
-    return Task(model, optax.squared_error, sample, columns[~held_out], columns[held_out], 3000)
+    train, held_out = columns[~held_out], columns[held_out]
+    return Task(
+        model, optax.squared_error, sample, train, held_out, 3000, ("layers_0", "layers_10")
+    )
 
 
 def regression():
@@ -188,7 +200,8 @@ def regression():
     train, held_out = (
         (positions[rows], image.reshape(-1, 3)[rows]) for rows in (~held_out, held_out)
     )
-    return Task(_perceptron(128, 128, 128, 3), optax.squared_error, sample, train, held_out, 2000)
+    model = _perceptron(128, 128, 128, 3)
+    return Task(model, optax.squared_error, sample, train, held_out, 2000, ("layers_0", "layers_6"))
 
 
 # The defaults of `kl_shampoo` and `muon` were chosen on the first three.
@@ -210,12 +223,12 @@ def trainer(task, build):
     def initial(seed):
         return task.model.init(jax.random.key(seed), task.sample(train, jax.random.key(0))[0])
 
-    @jax.jit
-    def descend(params, train, steps, seed, rate, settings):
+    @jax.jit(static_argnames="switches")
+    def descend(params, train, steps, seed, rate, settings, switches):
         schedule = lambda t: (
             rate * jnp.minimum((t + 1) / (0.05 * steps), (steps - t) / (0.95 * steps))
         )
-        tx = build(schedule, **settings)
+        tx = build(schedule, **settings, **dict(switches))
 
         def step(t, carry):
             grads = jax.grad(loss)(carry[0], train, jax.random.fold_in(jax.random.key(seed), t))
@@ -231,7 +244,9 @@ def trainer(task, build):
         ).mean()
 
     def run(steps, seed, rate, **settings):
-        return descend(initial(seed), train, steps, seed, rate, settings)
+        switches = tuple(x for x in settings.items() if isinstance(x[1], bool))
+        numbers = {name: x for name, x in settings.items() if not isinstance(x, bool)}
+        return descend(initial(seed), train, steps, seed, rate, numbers, switches)
 
     def final_loss(params, training=False):
         return float(np.nan_to_num(evaluate(params, train if training else held_out), nan=np.inf))

@@ -1,10 +1,12 @@
-"""Wall-clock time to tuned AdamW's final held-out loss.
+"""Wall-clock time to one held-out loss, tuned AdamW's last, for AdamW, two Muons and KL-Shampoo.
 
 Every optimizer gets up to 14 runs a task. The rate, then each other setting, walks downhill until
-both its neighbours are worse. AdamW tunes at the task's length and the others at 40% of it, which
-is nearer the length that they need. Each winner is then run, for three seeds, at longer or shorter
+both its neighbours are worse. Optax's Muon gets one more run, to choose between all matrices and
+the hidden ones, and gradtx's Muon takes over its settings with no run of its own. AdamW tunes at
+the task's length. The others start from twice its rate, and tune at 40% of that length, which is
+nearer the one that they need. Each winner is then run, for three seeds, at longer or shorter
 lengths until two bracket the target, which is AdamW's mean. Every run has its own warm-up and
-decay. Last, the winners are timed in turn at the length that they need.
+decay. Last, each winner is clocked at the length that each seed needs.
 """
 
 import argparse
@@ -23,11 +25,17 @@ from timing import print_machine, row, seconds, table
 
 import gradtx
 
-RUNS, SEEDS, LADDER = 14, range(3), 1.25
-BASELINE = "optax.adamw"
-OPTIMIZERS = {BASELINE: optax.adamw, "optax.muon": optax_muon, "gradtx.soap": gradtx.soap}
+RUNS, SEEDS, LADDER, LONGEST = 14, range(3), 1.25, 3
+ADAMW, MUON, OUR_MUON, OURS = "optax.adamw", "optax.muon", "gradtx.muon", "gradtx.kl_shampoo"
+RATE_ALONE = f"{OURS}, rate alone"
+OPTIMIZERS = {
+    ADAMW: optax.adamw,
+    MUON: optax_muon,
+    OUR_MUON: gradtx.muon,
+    OURS: gradtx.kl_shampoo,
+}
 START = {"rate": 0.01, "b1": 0.9, "b2": 0.95, "weight_decay": 1e-4}
-SOAP_DEFAULTS = START | {"b1": 0.8}
+OWN_START = {MUON: {"hidden_only": False}, OURS: {"b1": 0.85, "b2": 0.9}}  # Its defaults.
 GRID = {
     "rate": [START["rate"] * 2.0**k for k in range(-6, 7)],
     "b1": [0.0, 0.5, 0.8, 0.9, 0.95, 0.98],
@@ -36,36 +44,44 @@ GRID = {
 }
 
 
-def recorded(task, build, file):
-    """`loss(steps, seed, **settings)`, which makes each run once and keeps its result in `file`."""
-    run, evaluate = trainer(task, build)
+def trainer_of(task, name):
+    build = OPTIMIZERS[name]
+    return trainer(task, functools.partial(build, outer=task.outer) if name == MUON else build)
+
+
+def saved(fn, file):
+    """`fn`, which makes each call once and keeps its result in `file`."""
     known = json.loads(file.read_text()) if file.exists() else {}
 
-    def loss(steps, seed, **settings):
+    def once(steps, seed, **settings):
         if (key := json.dumps([steps, seed, settings])) not in known:
-            known[key] = evaluate(run(steps, seed, **settings))
-            file.write_text(json.dumps(known, indent=0))
+            known[key] = fn(steps, seed, **settings)
+            file.with_suffix(".new").write_text(json.dumps(known, indent=0))
+            file.with_suffix(".new").replace(file)
         return known[key]
 
-    return loss
+    return once
 
 
 def neighbours(settings, name):
-    at = GRID[name].index(settings[name])
-    return [settings | {name: GRID[name][i]} for i in (at + 1, at - 1) if 0 <= i < len(GRID[name])]
+    if name == "hidden_only":
+        return [settings | {name: not settings[name]}]
+    above = [x for x in GRID[name] if x > settings[name]][:1]
+    below = [x for x in GRID[name] if x < settings[name]][-1:]
+    return [settings | {name: x} for x in above + below]
 
 
 def tune(loss_of, start):
-    """The settings of every run, best first."""
-    tried = [start]
-    for name in *GRID, "rate":
-        while len(tried) < RUNS:
-            best = min(tried, key=lambda settings: loss_of(**settings))
-            untried = [settings for settings in neighbours(best, name) if settings not in tried]
+    """The best settings that the walk finds."""
+    tried, switches = [start], [name for name in start if name not in GRID]
+    best = lambda: min(tried, key=lambda settings: loss_of(**settings))
+    for name in "rate", *switches, "b1", "b2", "weight_decay", "rate":
+        while len(tried) < RUNS + len(switches):
+            untried = [settings for settings in neighbours(best(), name) if settings not in tried]
             if not untried:
                 break
             tried.append(untried[0 if name in ("rate", "weight_decay") else -1])
-    return sorted(tried, key=lambda settings: loss_of(**settings))
+    return best()
 
 
 def steps_needed(loss_at, steps, target, most):
@@ -82,21 +98,28 @@ def steps_needed(loss_at, steps, target, most):
 
 def search(title, names, folder):
     """For each contestant its optimizer, its settings and each seed's steps. No clock is read."""
-    task, found = TASKS[title](), {}
-    most = 3 * task.steps
-    for name in names:
-        loss = recorded(task, OPTIMIZERS[name], folder / f"{title}-{name}.json")
-        length = task.steps if name == BASELINE else round(0.4 * task.steps)
-        start = SOAP_DEFAULTS if name == "gradtx.soap" else START
-        tried = tune(functools.partial(loss, length, 0), start)
-        if name == BASELINE:
-            target = np.mean([loss(length, seed, **tried[0]) for seed in SEEDS])
-            found[name] = name, tried[0], [length] * len(SEEDS)
-            continue
-        contestants = {name: tried[0]}
-        if name == "gradtx.soap" and title == "transformer":
+    task = TASKS[title]()
+
+    def losses(name):
+        run, final_loss = trainer_of(task, name)
+        loss = lambda steps, seed, **settings: final_loss(run(steps, seed, **settings))
+        return saved(loss, folder / f"{title}-{name}.json")
+
+    loss = losses(ADAMW)
+    adamw = tune(functools.partial(loss, task.steps, 0), START)
+    target = np.mean([loss(task.steps, seed, **adamw) for seed in SEEDS])
+    found = {ADAMW: (ADAMW, adamw, [task.steps] * len(SEEDS))}
+    length, most = round(0.4 * task.steps), LONGEST * task.steps
+    for name in (name for name in names if name != ADAMW):
+        loss = losses(name)
+        start = START | {"rate": 2 * adamw["rate"]} | OWN_START.get(name, {})
+        if name == OUR_MUON:
+            contestants = {name: {key: found[MUON][1][key] for key in GRID}}
+        else:
+            contestants = {name: tune(functools.partial(loss, length, 0), start)}
+        if name == OURS:
             three = [start, *neighbours(start, "rate")]
-            contestants["soap, rate alone"] = min(three, key=lambda s: loss(length, 0, **s))
+            contestants[RATE_ALONE] = min(three, key=lambda settings: loss(length, 0, **settings))
         for label, settings in contestants.items():
             steps = [length]
             for seed in SEEDS:
@@ -106,77 +129,91 @@ def search(title, names, folder):
     return found
 
 
-def clock(task, found):
-    """For each contestant's first seed: time a step, compilation time, and both final losses."""
-    trainers, compiling, clocks = {}, {}, {}
-    for label, (name, settings, steps) in found.items():
-        if name not in trainers:
-            trainers[name] = trainer(task, OPTIMIZERS[name])
-            compiling[name] = seconds(functools.partial(trainers[name][0], 1, 0, **START))
-        (run, final_loss), started = trainers[name], time.perf_counter()
-        params = jax.block_until_ready(run(length := min(steps[0], 3 * task.steps), 0, **settings))
-        pace = (time.perf_counter() - started) / length
-        clocks[label] = pace, compiling[name], (final_loss(params, True), final_loss(params))
-    return clocks
+def clock(title, found, folder):
+    """For each contestant and seed: its seconds, those of compiling, and both final losses."""
+    task = TASKS[title]()
+    trainers = {name: trainer_of(task, name) for name in OPTIMIZERS}
+
+    def timed(steps, seed, name, **settings):
+        run, final_loss = trainers[name]
+        compiling, started = seconds(lambda: run(1, seed, **settings)), time.perf_counter()
+        params = jax.block_until_ready(run(steps, seed, **settings))
+        return (
+            time.perf_counter() - started,
+            compiling,
+            final_loss(params, True),
+            final_loss(params),
+        )
+
+    timed, clocks = saved(timed, folder / f"{title}-clocks.json"), {label: [] for label in found}
+    for seed in SEEDS:  # In turns, so that a slow spell of the machine falls on all.
+        for label, (name, settings, steps) in found.items():
+            length = min(steps[seed], LONGEST * task.steps)
+            elapsed, *others = timed(length, seed, name=name, **settings)
+            clocks[label].append([elapsed if length == steps[seed] else np.inf, *others])
+    return {label: np.array(rows) for label, rows in clocks.items()}
 
 
 def plot(sooner, path):
     """One bar for each optimizer and task, with the range of the seeds."""
-    ax = plt.subplots(figsize=(7, 3.2), layout="constrained")[1]
-    for index, (name, colour) in enumerate(
-        zip(OPTIMIZERS, ["0.7", "#E69F00", "#0072B2"], strict=True)
-    ):
-        mean, low, high = np.transpose(list(sooner[name].values()))
-        places = np.arange(len(mean)) + (index - 1) / 4
-        ax.bar(places, mean, 0.24, yerr=abs(mean - [low, high]), color=colour, label=name)
-    ax.set_xticks(range(len(sooner[BASELINE])), sooner[BASELINE])
+    ax = plt.subplots(figsize=(7.5, 3.2), layout="constrained")[1]
+    colours = dict(zip(OPTIMIZERS, ["0.7", "#E69F00", "#56B4E9", "#0072B2"], strict=True))
+    for index, (name, colour) in enumerate(colours.items()):
+        low, median, high = np.sort(list(sooner[name].values())).T
+        places = np.arange(len(median)) + (index - 1.5) / 5
+        ax.bar(places, median, 0.19, yerr=abs(median - [low, high]), color=colour, label=name)
+    ax.set_xticks(range(len(sooner[ADAMW])), sooner[ADAMW])
     ax.set_ylabel("times sooner than tuned AdamW")
     ax.legend()
     ax.figure.savefig(path, dpi=110)
 
 
+def report(searches, folder):
+    """Print both tables, and return how much sooner than AdamW each seed arrived."""
+    columns = "task", "optimizer", "rate, b1, b2, decay", "steps", "seconds", "sooner", "compiling"
+    table("The median and range of three seeds", *columns, "training, held-out loss")
+    sooner = {}
+    for title, found in searches.items():
+        clocks = clock(title, found, folder)
+        for label, (_, settings, steps) in found.items():
+            elapsed, compiling, *losses = clocks[label].T
+            ratios = sooner.setdefault(label, {})[title] = np.median(clocks[ADAMW][:, 0]) / elapsed
+            row(
+                title if label == ADAMW else "",
+                label + ", hidden only" * settings.get("hidden_only", False),
+                ", ".join(f"{settings[name]:g}" for name in GRID),
+                "{1} ({0} to {2})".format(*sorted(steps)),
+                "{1:.1f} ({0:.1f} to {2:.1f})".format(*sorted(elapsed)),
+                f"{np.median(ratios):.2f}",
+                "" if label == RATE_ALONE else f"{compiling[0]:.1f} s",
+                "{:.3g}, {:.3g}".format(*np.median(losses, axis=1)),
+            )
+
+    medians = {label: np.median(list(tasks.values()), axis=1) for label, tasks in sooner.items()}
+    mean = lambda ratios: f"{np.exp(np.log(ratios).mean()):.2f}"
+    columns = "than AdamW", "than Optax's Muon", "on the last three tasks", "on its worst task"
+    table("Times sooner, as a geometric mean", "optimizer", *columns)
+    for label in list(medians)[1:]:
+        over_muon = medians[label] / medians[MUON]
+        row(label, *map(mean, [medians[label], over_muon, over_muon[-3:], over_muon.min()]))
+    return sooner
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("saved", type=Path, help="a folder for the runs' losses, to resume from")
+    parser.add_argument("saved", type=Path, help="a folder for finished runs, to resume from")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--search-only", nargs="*", choices=OPTIMIZERS, metavar="OPTIMIZER")
     parser.add_argument("--plot", help="where to save the picture")
     options = parser.parse_args()
     options.saved.mkdir(exist_ok=True)
-    names = dict.fromkeys([BASELINE, *(options.search_only or OPTIMIZERS)])
+    wanted = set(options.search_only or OPTIMIZERS)
+    names = [name for name in OPTIMIZERS if name in wanted or (name == MUON and OUR_MUON in wanted)]
     searches = {title: search(title, names, options.saved) for title in options.tasks}
     if options.search_only is not None:
         return print(searches)
-
     print_machine()
-    columns = "task", "optimizer", "rate, b1, b2, decay", "steps", "seconds", "sooner", "compiling"
-    table(
-        "Time to the target: the median and range of three seeds",
-        *columns,
-        "training, held-out loss",
-    )
-    sooner = {}
-    for title, found in searches.items():
-        clocks = clock(TASKS[title](), found)
-        baseline = found[BASELINE][2][0] * clocks[BASELINE][0]
-        for label, (_, settings, steps) in found.items():
-            pace, compiling, losses = clocks[label]
-            lengths = np.median(steps), max(steps), min(steps)
-            ratios = sooner.setdefault(label, {})[title] = baseline / pace / np.array(lengths)
-            row(
-                title,
-                label,
-                ", ".join(f"{value:g}" for value in settings.values()),
-                "{0:.0f} ({2} to {1})".format(*lengths),
-                f"{baseline / ratios[0]:.1f}",
-                f"{ratios[0]:.2f}",
-                f"{compiling:.0f} s",
-                "{:.3g}, {:.3g}".format(*losses),
-            )
-    for name in OPTIMIZERS:
-        logs = np.log([ratios[0] for ratios in sooner[name].values()])
-        every, three = np.exp([logs.mean(), logs[:3].mean()])
-        print(f"\n{name}, geometric mean: {every:.2f} on all tasks, {three:.2f} on the first three")
+    sooner = report(searches, options.saved)
     if options.plot:
         plot(sooner, options.plot)
 
