@@ -51,9 +51,7 @@ class Average(Accumulate):
     rate_factor = 1.0
 
     def gain(self, gain: Gain, done: Part) -> Gain:
-        if (
-            gain.varies
-        ):  # An average of steps that were made at different gains has none of its own.
+        if gain.varies:  # An average of steps made at different gains has none of its own.
             return super().gain(gain, done)
         if isinstance(self.start, str):
             return gain
@@ -150,18 +148,14 @@ class Nesterov(Debiased):
         return [(1 - self.weight) / ahead, self.weight / now]
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
-        mean, weights = (
-            buffers["mean"].run(inputs, context),
-            self._weights(buffers, context.count, 1),
-        )
+        mean = buffers["mean"].run(inputs, context)
+        weights = self._weights(buffers, context.count, 1)
         outputs = map_leaves(_weighted_sum, (mean.outputs, inputs), weights)
         return outputs, self.advanced(buffers) | {"mean": mean}
 
     def gain(self, gain: Gain, done: Part) -> Gain:
-        of_mean, weights = (
-            done.buffers["mean"].gain(gain),
-            self._weights(done.buffers, done.count + 1, 0),
-        )
+        of_mean = done.buffers["mean"].gain(gain)
+        weights = self._weights(done.buffers, done.count + 1, 0)
         return gain._replace(
             factors=map_leaves(_weighted_sum, (of_mean.factors, gain.factors), weights)
         )

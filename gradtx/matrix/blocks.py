@@ -77,8 +77,9 @@ class Batched(Rule):
     def batches(self, buffers: Buffers, context: Context) -> tuple[dict, dict[str, Group]]:
         """The state in its working dtype, and its groups."""
         groups = self.groups(context.layout)
-        saved = {name: len(jax.tree.leaves(x)[0]) for name, x in buffers[self.name].items()}
-        if saved != (needed := {name: group.shape[0] for name, group in groups.items()}):
+        needed = {name: group.shape[0] for name, group in groups.items()}
+        count = lambda name, batch: next(map(len, jax.tree.leaves(batch)), needed.get(name))
+        if (saved := {k: count(k, batch) for k, batch in buffers[self.name].items()}) != needed:
             raise ValueError(
                 f"the state has factors for blocks {saved}, but the gradients need {needed}. "
                 'If gradtx 0.1 saved it for this model, pass matrices="shape"'

@@ -21,6 +21,7 @@ _NORM = {"norm", "norms", "normalization", "layernorm", "rmsnorm", "batchnorm", 
 _EMBEDDING = {"embedding", "embeddings", "embed", "emb", "wte", "wpe", "shared"}
 _HEAD = {"head", "unembed", "unembedding", "logits", "classifier", "readout"}
 _ATTENTION = {"attention", "attn", "query", "key", "value", "qkv"}
+_DENSE = {"dense", "linear", "mlp", "fc", "ffn"}
 _EXPERTS = {"expert", "experts", "moe"}
 _CONVOLUTION = {"conv", "convolution"}
 
@@ -59,9 +60,10 @@ class _Leaf:
 
     @property
     def layer(self) -> list[str]:
-        """The words that name it. A bare `weight` is named by its module."""
+        """The words that name its layer: "ln" for `ln1_g`, and its module's for a bare `weight`."""
         modules = [key for key in self.path[:-1] if not key.isdigit()]
-        return _words(self.owner, *modules[-1:]) if _KERNEL.issuperset(self.name) else self.name
+        own = [word for word in self.name if word not in _KERNEL | {"g", "b"}]
+        return own or _words(self.owner, *modules[-1:])
 
     @property
     def outputs_first(self) -> bool:
@@ -101,13 +103,19 @@ def read_model(layout: Layout) -> list[Reading]:
 
 def _from_siblings(leaf: _Leaf, shapes: dict[tuple, Shape]) -> Reading | None:
     """What is certain: a vector, or a kernel whose bias shows its stack and its outputs."""
-    sibling = lambda *names: next(
-        (shapes[path] for name in names if (path := (*leaf.path[:-1], name)) in shapes), None
-    )
-    is_bias = leaf.name == ["b"] and sibling("w", "W") is not None
+
+    def sibling(word: str, others: str) -> Shape | None:
+        """The shape of the leaf whose name has one of the `others` for the `word`: b1 for w1."""
+        *folder, name = leaf.path or ("",)
+        names = [re.sub(word, other, name, count=1) for other in others.split()]
+        return next(
+            (shapes[*folder, x] for x in names if x != name and (*folder, x) in shapes), None
+        )
+
+    is_bias = sibling(r"^b|(?<=_)b$", "w W") is not None
     if len(leaf.shape) < 2 or is_bias or not (_BIAS | _GAIN).isdisjoint(leaf.name[-1:]):
         return VECTOR
-    bias = sibling("bias", "b", "biases") if leaf.is_kernel else None
+    bias = sibling(r"kernel|weights?|^[wW]|(?<=_)w$", "bias b biases")
     if bias and (reading := _from_bias(leaf, bias)):
         return reading
     is_gain = leaf.outputs_first and bias == leaf.shape
@@ -181,7 +189,10 @@ def _from_names(leaf: _Leaf, stacks: dict[tuple, set[Shape]]) -> Reading:
         return Reading("matrix", len(shape) - 4)
     if rest[-3] * rest[-2] == rest[-1] and is_attention:
         return Reading("matrix", len(shape) - 3, 2)
-    guess = read_shape(rest)
+    if layer & _DENSE and not is_attention and "general" not in layer:
+        return flat
+    stacked = max(stacked, len(shape) - 3) if is_attention else stacked
+    guess = read_shape(shape[stacked:])
     return guess._replace(stacked=stacked + guess.stacked)
 
 

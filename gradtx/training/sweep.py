@@ -65,10 +65,8 @@ def sweep(
     if is_stream(data):
         raise TypeError("sweep needs arrays, since every run must see the same examples")
     source, held_out = batching(data, batch_size, epochs, steps), held_out_arrays(held_out)
-    options, seeds = (
-        source.options(None, max(source.steps, 1), keep_params),
-        COUNT.check("seeds", seeds),
-    )
+    options = source.options(None, max(source.steps, 1), keep_params)
+    seeds = COUNT.check("seeds", seeds)
     makes_params = (
         inspect.isroutine(params)
         or isinstance(params, functools.partial)
@@ -78,10 +76,8 @@ def sweep(
 
     def prepare(params: Tree) -> tuple[Tree, Trainer]:
         trained, others = split(params)
-        user_loss, example = (
-            Loss(loss, others),
-            Call(trained, model_state, np.uint32(0), np.int32(0), ()),
-        )
+        user_loss = Loss(loss, others)
+        example = Call(trained, model_state, np.uint32(0), np.int32(0), ())
         losses = user_loss.for_training(example._replace(data=source.data), source.batch_size)
         evaluation = user_loss.for_evaluation(example._replace(data=evaluated), source.batch_size)
         return trained, Trainer(losses, evaluation, None, options, vectorized=True)

@@ -178,6 +178,22 @@ def test_plain_dicts_and_flat_pytorch_names():
     assert gx.extend.matrix_axes(gx.extend.Layout(shapes(torch)))[3] == ((0,), (1,))
 
 
+def test_short_names_pair_each_bias_with_its_weight():
+    matrices = {"w1": (4, 16, 64), "W_out": (4, 2, 8, 16), "fc_w": (4, 4, 16), "wq": (4, 16, 2, 8)}
+    vectors = {"b1": (4, 64), "b_out": (4, 16), "fc_b": (4, 16), "bq": (4, 2, 8), "ln1_g": (4, 16)}
+    assert seen(shapes(matrices | vectors)) == {
+        "/w1": "4 × 16 × 64",
+        "/W_out": "4 × 16 × 16",
+        "/fc_w": "4 × 4 × 16",
+        "/wq": "4 × 16 × 16",
+    } | {f"/{name}": "entry by entry" for name in vectors}
+
+
+def test_a_layers_name_alone_rules_out_a_reading():
+    params = {"Dense_0": {"kernel": (4, 768, 3072)}, "attn": {"kv": {"w": (2, 4, 256, 32)}}}
+    assert list(seen(shapes(params)).values()) == ["4 × 768 × 3072", "8 × 256 × 32"]
+
+
 MODEL = {"embed": (20, 4), "hidden": {"kernel": (2, 4, 6), "bias": (2, 6)}, "lm_head": (4, 20)}
 
 
