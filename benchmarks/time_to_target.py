@@ -4,9 +4,10 @@ Every optimizer gets up to 14 runs a task. The rate, then each other setting, wa
 both its neighbours are worse. Optax's Muon gets one more run, to choose between all matrices and
 the hidden ones, and gradtx's Muon takes over its settings with no run of its own. AdamW tunes at
 the task's length. The others start from twice its rate, and tune at 40% of that length, which is
-nearer the one that they need. Each winner is then run, for three seeds, at longer or shorter
-lengths until two bracket the target, which is AdamW's mean. Every run has its own warm-up and
-decay. Last, each winner is clocked at the length that each seed needs.
+nearer the one that they need. One that has not arrived by twice that length tunes once more, at the
+task's. Each winner is then run, for three seeds, at longer or shorter lengths until two bracket the
+target, which is AdamW's mean. Every run has its own warm-up and decay. Last, each winner is clocked
+at the length that each seed needs.
 """
 
 import argparse
@@ -28,10 +29,18 @@ import gradtx
 RUNS, SEEDS, LADDER, LONGEST = 14, range(3), 1.25, 3
 ADAMW, MUON, OUR_MUON, OURS = "optax.adamw", "optax.muon", "gradtx.muon", "gradtx.kl_shampoo"
 RATE_ALONE = f"{OURS}, rate alone"
+
+
+def all_but_vectors(params):
+    """Optax's Muon never decays vectors, so its settings carry over only with this mask."""
+    layout = gradtx.extend.Layout(params)
+    return layout.place([role != "vector" for role in gradtx.extend.roles(layout)])
+
+
 OPTIMIZERS = {
     ADAMW: optax.adamw,
     MUON: optax_muon,
-    OUR_MUON: gradtx.muon,
+    OUR_MUON: functools.partial(gradtx.muon, mask=all_but_vectors),
     OURS: gradtx.kl_shampoo,
 }
 START = {"rate": 0.01, "b1": 0.9, "b2": 0.95, "weight_decay": 1e-4}
@@ -109,14 +118,19 @@ def search(title, names, folder):
     adamw = tune(functools.partial(loss, task.steps, 0), START)
     target = np.mean([loss(task.steps, seed, **adamw) for seed in SEEDS])
     found = {ADAMW: (ADAMW, adamw, [task.steps] * len(SEEDS))}
-    length, most = round(0.4 * task.steps), LONGEST * task.steps
+    most = LONGEST * task.steps
     for name in (name for name in names if name != ADAMW):
-        loss = losses(name)
+        loss, length = losses(name), round(0.4 * task.steps)
         start = START | {"rate": 2 * adamw["rate"]} | OWN_START.get(name, {})
         if name == OUR_MUON:
-            contestants = {name: {key: found[MUON][1][key] for key in GRID}}
+            settings = {key: found[MUON][1][key] for key in GRID}
         else:
-            contestants = {name: tune(functools.partial(loss, length, 0), start)}
+            settings = tune(functools.partial(loss, length, 0), start)
+            at = functools.partial(loss, seed=0, **settings)
+            if steps_needed(at, length, target, 2 * length) == np.inf:
+                length = task.steps
+                settings = tune(functools.partial(loss, length, 0), settings)
+        contestants = {name: settings}
         if name == OURS:
             three = [start, *neighbours(start, "rate")]
             contestants[RATE_ALONE] = min(three, key=lambda settings: loss(length, 0, **settings))

@@ -1,5 +1,7 @@
 """KL-Shampoo, by Lin, Lowe, Dangel, Eschenhagen, Xu and Grosse (2025), with steps of fixed size."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from gradtx import extend
 from gradtx.extend import Buffers, Context, Leaves, Setting, Side, average, coarse_matmul
 
 POWER, DAMPING, RMS = 0.7, 0.15, 0.2
-RATES = {"matrix": 1.0, "head": 1.0, "embedding": 4.0, "vector": 0.5}
+RATES = {"embedding": 4.0, "vector": 0.5}
 
 
 def _spectrum(moment: Array) -> Array:
@@ -88,12 +90,23 @@ class Whiten(extend.BlockRule):
         return {"mean": mean, "moments": moments, "bases": bases}
 
 
+def _rate(role: str, shape: tuple[int, ...], axes: extend.Axes) -> float:
+    if role in RATES:
+        return RATES[role]
+    # All inputs of a layer with few outputs push those the same way. Full steps would make them so
+    # noisy that the layer below learns to switch its units off. A 3 × 3 convolution is spared.
+    inputs, outputs = (math.prod(shape[axis] for axis in side) for side in axes)
+    return float(np.clip((9 * outputs / inputs) ** 2, 0.1, 1))
+
+
 class RateByRole(extend.Rule):
     matrices: extend.Choices
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
-        roles = extend.roles(context.layout, self.matrices)
-        return [RATES[role] * x for x, role in zip(inputs, roles, strict=True)], {}
+        layout = context.layout
+        roles, axes = extend.roles(layout, self.matrices), extend.matrix_axes(layout, self.matrices)
+        rates = map(_rate, roles, layout.shapes, axes)
+        return [rate * x for rate, x in zip(rates, inputs, strict=True)], {}
 
 
 @gradtx.recipe
@@ -113,6 +126,7 @@ def kl_shampoo(
     Each side's moment averages the gradient's squares, whitened by the other side's. The step is
     the momentum over both moments to the power 0.7, at a root mean square of 0.2, so that rates are
     of AdamW's scale. Embeddings take four times the rate, and vectors take NAdam at half of it.
+    A layer with over nine times as many inputs as outputs takes less, down to a tenth.
     State: one buffer, and two m × m and two n × n matrices for each m × n block.
 
     Args:

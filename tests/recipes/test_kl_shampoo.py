@@ -58,6 +58,14 @@ def test_is_its_statement_for_every_role(x64):
     chex.assert_trees_all_close(found, expected, atol=1e-9, rtol=0)
 
 
+def test_a_layer_with_few_outputs_takes_shorter_steps_in_either_layout():
+    shapes = {"kernel": (128, 3), "weight": (3, 128), "w": (36, 2), "W": (3, 128)}
+    gradients = {name: RNG.normal(size=(1, *shape)) for name, shape in shapes.items()}
+    steps = updates_for(gx.kl_shampoo(1), gradients, jax.tree.map(lambda g: 0 * g[0], gradients))
+    sizes = {name: float(np.sqrt((x**2).mean())) for name, x in steps.items()}
+    assert sizes == pytest.approx({"kernel": 0.02, "weight": 0.02, "w": 0.05, "W": 0.2}, 1e-2)
+
+
 def test_float32_follows_the_statement_through_a_gradient_of_1e20():
     gradients = RNG.normal(0.3, size=(1500, 4, 5))
     gradients[3] *= 1e20
