@@ -15,7 +15,7 @@ from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Rule
 from gradtx.matrix.batches import Group, groups_of
-from gradtx.matrix.views import Choices, Cut, Side, report
+from gradtx.matrix.views import Choices, Side, report
 from gradtx.settings import Leaves, Tree
 
 _BLOCK = "the block itself"  # The key under which it travels with its state.
@@ -55,10 +55,10 @@ class Batched(Rule):
     matrices: Choices
 
     name: ClassVar[str] = "blocks"
-    cut: ClassVar[Cut] = Side.compact
+    cut = staticmethod(Side.compact)
 
     def groups(self, layout: Layout) -> dict[str, Group]:
-        return groups_of(layout, self.matrices, type(self).cut)
+        return groups_of(layout, self.matrices, self.cut)
 
     def block_state(self, group: Group, dtype: np.dtype) -> dict:
         raise NotImplementedError
@@ -69,7 +69,7 @@ class Batched(Rule):
             repeated = lambda x: shard(jnp.repeat(x[None], count, axis=0), leaf)
             return jax.tree.map(repeated, self.block_state(group, storage(group.dtype, dtype)))
 
-        report(layout, self.matrices, type(self).cut)
+        report(layout, self.matrices, self.cut)
         start = lambda dtype: {k: batch(x, dtype) for k, x in self.groups(layout).items()}
         clock = Shared(lambda _: jnp.zeros((), jnp.int32))
         return {self.name: _Batches(start, "mean"), "refresh_in": clock}

@@ -29,7 +29,8 @@ def describe(tx: Any, params: Tree) -> str:
     leaf ['embed'] (50000, 64): (50000 × 64), rows unfactored; an embedding
     state: 25,632,780 bytes (count 4, eigenbases 32,772, mean 12,800,000, ...)
     """
-    layout, seen, lines = Layout(params), {}, []
+    seen: dict[str, tuple] = {}
+    layout, lines = Layout(params), []
     token = listener.set(seen)
     try:
         state = jax.eval_shape(lambda params: tx.init(params), params)  # A new function is traced.
@@ -37,7 +38,7 @@ def describe(tx: Any, params: Tree) -> str:
         listener.reset(token)
     for index, path, shape in zip(layout.active, layout.paths, layout.shapes, strict=True):
         role, view = seen.get(path, (None, None))
-        note = {"embedding": "; an embedding", "head": "; a head"}.get(role, "")
+        note = {"embedding": "; an embedding", "head": "; a head"}.get(role or "", "")
         lines.append(f"{layout.name(index)} {shape}: {view or 'entry by entry'}{note}")
     parts = state if isinstance(state, dict) else {"optax": state}
     sizes = ", ".join(f"{name} {_bytes(part):,}" for name, part in parts.items())

@@ -68,7 +68,7 @@ class Factored(Batched):
     """A rule with one set of factors for each group of blocks, and a matrix derived from each."""
 
     derived: ClassVar[str]
-    cut = Side.large
+    cut = staticmethod(Side.large)
 
     def groups(self, layout: Layout) -> dict[str, Group]:
         has_factor = lambda group: any(side.factored for side in group.sides.values())

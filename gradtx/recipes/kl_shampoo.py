@@ -73,7 +73,8 @@ class Whiten(extend.BlockRule):
         }
         mean = average(kept * state["mean"], x, self.momentum_weight)
         ahead = average(mean, x, self.momentum_weight / 2)  # Half of Nesterov's correction.
-        direction = ahead * jnp.outer(*(_spectrum(moment) ** -POWER for moment in moments.values()))
+        of_rows, of_columns = (_spectrum(moment) ** -POWER for moment in moments.values())
+        direction = ahead * jnp.outer(of_rows, of_columns)
 
         # A step of fixed size would go on after the gradient has died.
         fade = jnp.minimum(16 * size, level) / (level + self.eps)

@@ -205,3 +205,19 @@ def test_nesterovs_blend_does_not_overflow(method):
 def test_shampoo_survives_a_gradient_after_thousands_of_zeros():
     gradients = jnp.zeros((3410, 4, 4)).at[0].set(1).at[3401:].set(1)
     assert abs(updates_for(gx.shampoo(1), gradients, jnp.zeros((4, 4)))).max() < 20
+
+
+@pytest.mark.parametrize("method", [gx.muon, gx.kl_shampoo])
+def test_an_accelerators_bfloat16_products_train_as_well(method, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(200, 24)) * np.geomspace(0.03, 1, 24))
+    x, start = x @ np.float32(rng.normal(size=(24, 24))), jnp.float32(rng.normal(size=(24, 20)))
+    loss = lambda w: ((x @ w) ** 2).mean()
+    end = lambda: float(loss(descend(loss, method(optax.linear_schedule(0.1, 0, 60)), start, 60)))
+    wide = end()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    jax.clear_caches()
+    narrow = end()
+    jax.clear_caches()
+    assert narrow == pytest.approx(wide, rel=0.05)
+    assert narrow != wide or jax.default_backend() != "cpu"
