@@ -117,7 +117,7 @@ def test_lasso_path_on_unscaled_data_compiles_once(dtype, compilations):
         expected = Lasso(strength, **EXACT).fit(x, y).coef_
         assert result.success
         assert float(result.value) == pytest.approx(
-            squares(expected, x, y) + strength * abs(expected).sum(),
+            float(squares(expected, x, y) + strength * abs(expected).sum()),
             rel=10 * float(np.finfo(dtype).eps),
         )
         np.testing.assert_array_equal(result.params == 0, expected == 0)
