@@ -15,6 +15,7 @@ SECTIONS = {
     "core": "The algebra",
     "first_order": "First order",
     "recipes": "Optimizers on the public protocol",
+    "partition": "Groups",
     "matrix": "Matrices",
     "second_order": "Second order",
     "proximal": "Penalties and projections",

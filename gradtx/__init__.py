@@ -21,6 +21,7 @@ from gradtx.core.algebra import (
     recall,
 )
 from gradtx.core.leaves import apply_updates
+from gradtx.core.restoring import restore_state
 from gradtx.core.transformation import Transformation, recipe
 from gradtx.first_order.averages import (
     bias_correction,
@@ -34,8 +35,9 @@ from gradtx.first_order.averages import (
     scale_by_ema,
     scale_by_momentum,
 )
-from gradtx.first_order.conversion import from_optax, in_bfloat16
+from gradtx.first_order.conversion import from_optax, in_8bit, in_bfloat16
 from gradtx.first_order.guards import clip_by_global_norm, skip_nonfinite
+from gradtx.first_order.iterates import average_params, eval_params, schedule_free_adamw
 from gradtx.first_order.optimizers import (
     adabelief,
     adadelta,
@@ -69,6 +71,7 @@ from gradtx.matrix.optimizers import muon, shampoo, soap
 from gradtx.matrix.orthogonal import orthogonalize
 from gradtx.matrix.roots import scale_by_inverse_roots
 from gradtx.matrix.views import Matrix, on_matrices
+from gradtx.partition import freeze, groups
 from gradtx.proximal.accelerated import proximal_gradient
 from gradtx.proximal.groups import prox_group_lasso
 from gradtx.proximal.projection import project
@@ -82,8 +85,9 @@ from gradtx.second_order.tracking import track_sharpness
 from gradtx.solvers.minimize import least_squares, minimize
 from gradtx.solvers.result import Result
 from gradtx.solvers.uncertainty import standard_errors
-from gradtx.training.fit import Fit, fit
+from gradtx.training.fit import fit
 from gradtx.training.ranking import Sweep
+from gradtx.training.result import Fit
 from gradtx.training.sweep import sweep
 
 # isort: split
@@ -115,6 +119,7 @@ __all__ = [
     "add_epsilon",
     "amsgrad",
     "apply_updates",
+    "average_params",
     "backtracking_search",
     "bfgs",
     "bias_correction",
@@ -126,11 +131,15 @@ __all__ = [
     "curvature",
     "debiased_ema",
     "describe",
+    "eval_params",
     "extend",
     "fit",
+    "freeze",
     "from_optax",
     "graft",
+    "groups",
     "identity",
+    "in_8bit",
     "in_bfloat16",
     "in_eigenbasis",
     "kl_shampoo",
@@ -161,6 +170,7 @@ __all__ = [
     "ratio",
     "recall",
     "recipe",
+    "restore_state",
     "rmsprop",
     "running_max",
     "running_norm",
@@ -179,6 +189,7 @@ __all__ = [
     "scale_by_rms",
     "scale_by_sign",
     "scale_by_trust_ratio",
+    "schedule_free_adamw",
     "sgd",
     "shampoo",
     "shrink_weights",

@@ -32,6 +32,9 @@ def _on_device(tree: Tree) -> bool:
 
 def _as_array(x: Any) -> Any:
     x = np.asarray(x) if type(x) is list else x
+    if np.ma.is_masked(x):
+        raise ValueError("the data have masked entries, which JAX would use: drop or fill them")
+    x = x.data if isinstance(x, np.ma.MaskedArray) else x
     is_integer = type(x) is int or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "iu")
     if is_integer and np.size(x):
         # JAX would wrap a timestamp, say, round into 32 bits.

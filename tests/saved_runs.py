@@ -23,6 +23,8 @@ METHODS += [
     "track_sharpness",
     "proximal_gradient",
     "prox_group_lasso",
+    *"kl_shampoo adafactor normuon prodigy".split(),
+    *"in_8bit groups average_params schedule_free_adamw".split(),
 ]
 
 

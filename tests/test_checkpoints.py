@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 from sklearn.datasets import load_digits
 
 import gradtx as gx
+from tests.catalogue import CATALOGUE
 from tests.saved_runs import METHODS, begin, loss, train
 from tests.support import descend, muon_direction, updates_for
 
@@ -34,10 +35,13 @@ def muons_next(run):
     return weights - 0.05 * (muon_direction(np.float64(ahead)) + 1e-4 * weights)
 
 
-def test_format_1_restores_and_goes_on_bit_for_bit_in_a_new_process(tmp_path):
-    recorded = flax.serialization.msgpack_restore((ROOT / "tests/format_1.msgpack").read_bytes())
-    assert recorded.keys() == set(METHODS)
-    expected = {}
+def read(name):
+    return flax.serialization.msgpack_restore((ROOT / "tests" / name).read_bytes())
+
+
+def test_each_format_restores_and_goes_on_bit_for_bit_in_a_new_process(tmp_path):
+    old, recorded, expected = read("format_1.msgpack"), read("format_2.msgpack"), {}
+    assert recorded.keys() == set(METHODS) > old.keys()
     with ocp.StandardCheckpointer() as checkpointer:
         for name in METHODS:
             step, fresh = begin(name)
@@ -46,25 +50,45 @@ def test_format_1_restores_and_goes_on_bit_for_bit_in_a_new_process(tmp_path):
             )
             run = jax.device_put(flax.serialization.from_state_dict(fresh, recorded[name]["run"]))
             after = step(run)
-            follows = muons_next(run) if name == "muon" else recorded[name]["next"]["w"]
+            follows = recorded[name]["next"]["w"]
             np.testing.assert_allclose(after["params"]["w"], follows, 1e-4, err_msg=name)
             expected[name] = flax.serialization.to_bytes([after, after])
             (tmp_path / f"{name}.saved").write_bytes(flax.serialization.to_bytes(run))
             checkpointer.save(tmp_path / name, run)
+            if name in old:
+                params, saved = old[name]["run"]["params"], old[name]["run"]["state"]
+                state = gx.restore_state(saved, CATALOGUE[name](), params)
+                assert_holds_all(state, saved)
+                run = jax.device_put({"params": params, "state": state})
+                follows = muons_next(run) if name == "muon" else old[name]["next"]["w"]
+                np.testing.assert_allclose(step(run)["params"]["w"], follows, 1e-4, err_msg=name)
     subprocess.run([*COMMAND, "resume", tmp_path], cwd=ROOT, check=True)
     assert {name: (tmp_path / f"{name}.resumed").read_bytes() for name in METHODS} == expected
+
+
+def assert_holds_all(state, saved):
+    """Every saved number is in the state. The remainder has fewer digits there."""
+    entries = lambda tree: np.concatenate([np.float64(x).ravel() for x in jax.tree.leaves(tree)])
+    exact = lambda tree: entries({key: x for key, x in tree.items() if key != "remainder"})
+    assert set(exact(saved)) <= set(exact(state))
+    np.testing.assert_allclose(entries(state["remainder"]), entries(saved["remainder"]), 2**-7)
+
+
+@pytest.mark.parametrize("name", ["adam", "soap", "lbfgs"])
+def test_update_takes_format_1_as_it_is(name):
+    recorded = read("format_1.msgpack")[name]
+    after = begin(name)[0](recorded["run"])["params"]["w"]
+    np.testing.assert_allclose(after, recorded["next"]["w"], 1e-4)
 
 
 @pytest.mark.parametrize("name", ["soap", "shampoo", "muon"])
 def test_format_1_goes_on_with_the_views_that_it_was_saved_with(name):
     """Version 0.1 read this scanned model from its shapes, and saved two steps and the third."""
-    file = ROOT / "tests/format_1_scanned.msgpack"
-    recorded = flax.serialization.msgpack_restore(file.read_bytes())
+    recorded = read("format_1_scanned.msgpack")
     params, gradients, saved = recorded["params"], recorded["gradients"], recorded[name]
 
     def resume(tx):
-        state = flax.serialization.from_state_dict(jax.eval_shape(tx.init, params), saved["state"])
-        return jax.jit(tx.update)(gradients, state, params)
+        return jax.jit(tx.update)(gradients, saved["state"], params)
 
     updates, state = resume(getattr(gx, name)(1, matrices="shape"))
     if name == "muon":  # Its polynomials are not those of 0.1, but what it remembers is the same.

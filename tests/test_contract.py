@@ -44,8 +44,9 @@ def test_state_is_wide_and_survives_bytes(make):
     blank = jax.tree.map(np.zeros_like, state)
     restored = flax.serialization.from_bytes(blank, flax.serialization.to_bytes(state))
     chex.assert_trees_all_equal(restored, state, strict=True)
-    for leaf in jax.tree.leaves(state):
-        assert leaf.dtype.itemsize >= 4 or leaf.dtype == bool or "bfloat16(" in repr(tx)
+    is_narrowed = repr(tx).startswith(("in_bfloat16", "in_8bit"))
+    for leaf in jax.tree.leaves(state | {"remainder": None}):
+        assert leaf.dtype.itemsize >= 4 or leaf.dtype == bool or is_narrowed
 
 
 def test_prints_compares_and_pickles_as_its_recipe(make):

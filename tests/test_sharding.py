@@ -21,6 +21,7 @@ ELEMENTWISE = {
     "adamw": gx.skip_nonfinite(gx.chain(gx.clip_by_global_norm(1), gx.adamw(0.01))),
     "lamb": gx.in_bfloat16(gx.lamb(0.01)),
     "lbfgs": gx.lbfgs(memory_size=3),
+    "groups": gx.groups({"rows": gx.freeze(), "*": gx.schedule_free_adamw(0.01)}),
     "newton_cg": gx.newton_cg(),
 }
 MATRIX = {"soap": gx.soap(0.01, eps=1e-3), "shampoo": gx.shampoo(0.01), "muon": gx.muon(0.01)}
@@ -76,6 +77,23 @@ def test_agrees_with_one_device_and_spreads_its_state(name, mesh):
     # Of six factors, padded to eight, each device decomposes two.
     batches = re.findall(r"= \(?f32\[(\d+),16,16\].*lapack_s(?:geqrf|syevd)", program)
     assert set(batches) == ({"2"} if name in ("soap", "shampoo") else set())
+
+
+def test_8_bit_state_is_sharded_as_the_parameters_are(mesh):
+    tx = gx.in_8bit(gx.adam(0.01))
+    step = jax.jit(step_on(loss, tx))
+    alone = step(*step(start(128), tx.init(start(128))))[0]
+    with jax.set_mesh(mesh):
+        params = place(start(128), mesh)
+        for carry in (params, jax.jit(tx.init)(params)), step(params, tx.init(params)):
+            assert_spread(carry)
+            for key, codes in carry[1]["rms"]["codes"].items():
+                assert codes.sharding.is_equivalent_to(params[key].sharding, 2)
+        program = step.lower(*carry).compile()
+        chex.assert_trees_all_close(*jax.device_get((program(*carry)[0], alone)), atol=1e-3)
+        narrow = place(start(16), mesh)  # A block spans several devices.
+        assert np.isfinite(step(narrow, tx.init(narrow))[0]["columns"]).all()
+    assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
 
 
 def test_cutting_a_leaf_into_blocks_gathers_nothing(mesh):

@@ -1,10 +1,11 @@
 """Sharding, on meshes with Auto or Explicit axes. On one device nothing here does anything."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from gradtx.settings import Tree
@@ -66,12 +67,40 @@ def shard(x: jax.Array, near: Any, only: int | None = None) -> jax.Array:
     """
     if device_count(near) == 1:
         return x
+    mesh = _mesh_of(near)[0]
+    place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return place(x, NamedSharding(mesh, _spec(x.shape, near, only)))
+
+
+def _spec(shape: tuple[int, ...], near: Any, only: int | None = None) -> PartitionSpec:
     mesh, axes = _mesh_of(near)
-    left, spec = list(x.shape), [() for _ in x.shape]
-    candidates = [0, *range(x.ndim - 1, 0, -1)] if only is None else [only]
+    left, spec = list(shape), [() for _ in shape]
+    candidates = [0, *range(len(shape) - 1, 0, -1)] if only is None else [only]
     for name in axes:
         if fits := [i for i in candidates if left[i] % mesh.shape[name] == 0]:
             left[fits[0]] //= mesh.shape[name]
             spec[fits[0]] += (name,)  # type: ignore[assignment]
-    place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
-    return place(x, NamedSharding(mesh, PartitionSpec(*(names or None for names in spec))))
+    return PartitionSpec(*(names or None for names in spec))
+
+
+def split_as(leaf: jax.Array, shape: Sequence[int], fn: Callable) -> Callable:
+    """`fn`, whose result has this `shape`, split as `leaf` is on each axis where that divides."""
+    if not is_split(leaf):
+        return fn
+    sharding = _typed(leaf)
+    shares = np.divide(leaf.shape, sharding.shard_shape(leaf.shape))
+    rows = zip(sharding.spec, shape, shares, strict=True)
+    spec = PartitionSpec(*(None if length % share else axes for axes, length, share in rows))
+    return jax.sharding.auto_axes(fn, out_sharding=sharding.update(spec=spec))
+
+
+def on_any_axes(fn: Callable, tree: Tree) -> Tree:
+    """`fn(tree)`, with the compiler placing its work and each result placed by `shard`."""
+    near = next(filter(is_split, jax.tree.leaves(tree)), None)
+    if near is None:
+        return fn(tree)
+    placed = lambda x: _typed(near).update(spec=_spec(x.shape, near))
+    shapes = jax.eval_shape(
+        fn, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+    )
+    return jax.sharding.auto_axes(fn, out_sharding=jax.tree.map(placed, shapes))(tree)

@@ -39,8 +39,9 @@ class Adapter(Rule):
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
         layout, extras = context.layout, dict(context.extras)
         # A leaf whose gradient is `None` sits out this step, but has its place in the state.
+        is_shown = lambda index, x: is_trainable(x) and index not in layout.hidden
         params = layout.treedef.unflatten(
-            widen(x) if is_trainable(x) else None for x in layout.leaves
+            widen(x) if is_shown(index, x) else None for index, x in enumerate(layout.leaves)
         )
         if "value_fn" in extras and context.has_params:
             extras["value_fn"] = _on_whole_tree(extras["value_fn"], layout)

@@ -304,7 +304,7 @@ def carry_rounding() -> Rule:
 
     A gradtx chain with a learning rate does this by itself, after its last stage. Put this at the
     end of an Optax chain, or in a gradtx chain that applies its own rate with `leafwise`.
-    State: one float32 buffer for each narrow leaf.
+    State: one bfloat16 buffer for each narrow leaf.
 
     >>> tx = optax.chain(gradtx.scale_by_rms(), optax.scale(-1e-3), gradtx.carry_rounding())
     """

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from gradtx.arrays.dtypes import cast, full_like, real, storage, wide, widen
 from gradtx.arrays.numerics import hash_bits, round_at_random
+from gradtx.arrays.quantization import decode, encode, grids_for
 from gradtx.core.leaves import Layout
 from gradtx.settings import Leaves, Scalar, Tree
 
@@ -37,6 +38,21 @@ class Buffer:
     def __post_init__(self) -> None:
         if self.kind not in ("mean", "magnitude", "exact"):
             raise ValueError(f'kind must be "mean", "magnitude" or "exact", not {self.kind!r}')
+
+    def stored_in(self, storage: str) -> "Buffer":
+        if storage == "8bit" and self.axes is None:
+            return Quantized(self.kind, self.start)
+        return dataclasses.replace(self, dtype="bfloat16" if storage == "8bit" else storage)
+
+    def mirror(self, stored: Tree) -> Tree:
+        """The part of the state that has the parameters' structure."""
+        return stored
+
+    def joined(self, stored: Tree, others: Tree, layout: Layout) -> Tree:
+        """The layout's own leaves from `stored`, and the rest from `others`."""
+        if self.axes is None:
+            return layout.place(layout.pick(stored, "a group"), layout.flatten(others, "a group"))
+        return others | {path: stored[path] for path in layout.paths}
 
     def create(self, layout: Layout) -> Tree:
         def create_one(leaf: jax.Array, axes: tuple | None) -> jax.Array | None:
@@ -71,6 +87,56 @@ class Buffer:
         return stored | layout.by_path(new)
 
 
+class Quantized(Buffer):
+    """Stored as 8-bit `codes` that mirror the parameters, and their `grids` by path."""
+
+    @staticmethod
+    def holds(stored: Tree) -> bool:
+        return isinstance(stored, dict) and stored.keys() == {"codes", "grids"}
+
+    def mirror(self, stored: Tree) -> Tree:
+        return stored["codes"]
+
+    def joined(self, stored: Tree, others: Tree, layout: Layout) -> Tree:
+        grids = others["grids"] | {path: stored["grids"][path] for path in layout.paths}
+        return {"codes": super().joined(stored["codes"], others["codes"], layout), "grids": grids}
+
+    def create(self, layout: Layout) -> Tree:
+        values = layout.pick(super().create(layout), "a new buffer")
+        blank = {"codes": layout.place([None] * len(values)), "grids": {}}
+        return self.write(values, blank, layout, "", 0)
+
+    def read(self, stored: Tree, layout: Layout, key: str) -> Leaves:
+        if not self.holds(stored):
+            raise ValueError(f"the state's {key!r} is not in 8 bits: convert it with restore_state")
+
+        def decoded(codes: jax.Array, path: str, leaf: Any) -> jax.Array:
+            if (grids := stored["grids"][path]) is None:
+                return codes
+            return cast(decode(codes, grids), real(wide(jnp.result_type(leaf))))
+
+        codes = layout.pick(stored["codes"], f"the state's {key!r}")
+        return list(map(decoded, codes, layout.paths, layout.trainable))
+
+    def write(
+        self, new: Leaves, stored: Tree, layout: Layout, key: str, count: Any, twin: Any = None
+    ) -> Tree:
+        """The grids are fitted to `twin`, if given: the same values, computed apart."""
+        codes, grids, signed = [], dict(stored["grids"]), self.kind == "mean"
+        for index, path, x, same in zip(layout.active, layout.paths, new, twin or new, strict=True):
+            x = layout.conform(index, x, f"the new {key!r}")
+            if jnp.iscomplexobj(x):  # It stays as it is.
+                grids[path] = None
+            else:
+                grids[path] = grids_for(same, signed)
+                seed = hash_bits(count, zlib.crc32(f"{key}{path}".encode()))
+                # Later stages must read what is stored. To compute it again would cost a copy.
+                pair = encode(x, grids[path], seed, signed), grids[path]
+                x, grids[path] = jax.lax.optimization_barrier(pair)
+            codes.append(x)
+        return {"codes": layout.place(codes, layout.flatten(stored["codes"], key)), "grids": grids}
+
+
 @dataclasses.dataclass(frozen=True)
 class Shared:
     """One value for the whole tree, which a rule sees as it is stored.
@@ -88,6 +154,16 @@ class Shared:
     kind: Literal["mean", "exact"] = "exact"
     dtype: Any = None
     counts_skips: bool = False
+
+    couples_leaves = False  # If so, no part of it is of use once the model has changed.
+
+    def stored_in(self, storage: str) -> "Shared":
+        # Eight bits would spoil an orthogonal basis or a curvature pair.
+        return dataclasses.replace(self, dtype="bfloat16" if storage == "8bit" else storage)
+
+    def upgraded(self, stored: Tree, layout: Layout) -> Tree:
+        """What an earlier format stored, in today's form."""
+        return stored
 
     def create(self, layout: Layout) -> Tree:
         return (

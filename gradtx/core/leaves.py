@@ -1,5 +1,6 @@
 """The leaf policy: which leaves are trained, and how a tree becomes a list of them."""
 
+import copy
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -54,7 +55,7 @@ def _map_leaves(fn: Callable, trees: list, settings: list) -> Leaves:
 _map_leaves_compiled = jax.jit(_map_leaves, static_argnums=0)
 
 
-def _keyed(tree: Tree) -> dict[tuple, Any]:
+def keyed(tree: Tree) -> dict[tuple, Any]:
     """Each leaf by its path, less the box that Flax puts round a parameter in some trees."""
     box = jax.tree_util.GetAttrKey("value")
 
@@ -78,10 +79,21 @@ class Layout:
         if active is None:
             active = [i for i, leaf in enumerate(self.leaves) if is_trainable(leaf)]
         self.active = active
+        self.hidden: frozenset[int] = frozenset()  # The leaves that a subset has left out.
 
     def subset(self, positions: Sequence[int]) -> "Layout":
         """The same tree, with only some of its trainable leaves."""
-        return Layout(self.treedef.unflatten(self.leaves), [self.active[at] for at in positions])
+        subset = copy.copy(self)
+        vars(subset).pop("arrays", None)
+        subset.active = [self.active[at] for at in positions]
+        subset.hidden = self.hidden | set(self.active).difference(subset.active)
+        return subset
+
+    def whole(self) -> "Layout":
+        """The same tree, with all of its trainable leaves."""
+        trainable = {index for index, leaf in enumerate(self.leaves) if is_trainable(leaf)}
+        indices = sorted(trainable.union(self.active, self.hidden))
+        return Layout(self.treedef.unflatten(self.leaves), indices)
 
     def flatten(self, tree: Tree, what: str) -> list[Any]:
         """One entry of `tree` for every leaf, trainable or not."""
@@ -107,7 +119,7 @@ class Layout:
             choice = choice.treedef.unflatten(choice.leaves)
         if type(choice) is list and self.treedef.num_nodes == 1:
             choice = np.asarray(choice)
-        given = _keyed(choice)
+        given = keyed(choice)
         if list(given) == [()]:
             return [given[()]] * len(self.active)
         prefixes = lambda path: (path[:end] for end in range(len(path), -1, -1))
@@ -162,7 +174,7 @@ class Layout:
     @functools.cached_property
     def keys(self) -> list[tuple[str, ...]]:
         """The keys that lead to every leaf, trainable or not."""
-        return list(_keyed(self.treedef.unflatten(range(len(self.leaves)))))
+        return list(keyed(self.treedef.unflatten(range(len(self.leaves)))))
 
     @property
     def _paths(self) -> list[tuple]:
@@ -215,11 +227,15 @@ class Layout:
 
 
 def match_gradients(
-    gradients: Tree, params: Tree | None, frozen: Collection[str]
+    gradients: Tree,
+    params: Tree | None,
+    frozen: Collection[str],
+    narrowed: Callable[[Layout], Layout] = lambda layout: layout,
 ) -> tuple[Layout, Leaves, list[Any]]:
     """The layout of one update, its gradients in working dtype, and the other leaves' updates.
 
     `frozen` holds the indices of untrainable leaves, which the gradients alone may not show.
+    `narrowed` may leave out more.
     """
     layout = Layout(gradients if params is None else params, active=[])
     given = layout.flatten(gradients, "the gradients")
@@ -237,7 +253,10 @@ def match_gradients(
         leaves.append(cast(gradient, dtype))
         idle.append(None)
     layout.active = active
-    return layout, leaves, idle
+    layout, by_index = narrowed(layout), dict(zip(active, leaves, strict=True))
+    for index in layout.hidden:
+        idle[index] = jnp.zeros_like(layout.leaves[index])
+    return layout, [by_index[index] for index in layout.active], idle
 
 
 def _no_change(leaf: Any, is_param: bool) -> jax.Array | None:

@@ -1,6 +1,6 @@
 """Turns a rule into `init` and `update` on parameter trees."""
 
-import collections
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -13,16 +13,15 @@ import numpy as np
 import optax
 
 from gradtx.arrays.dtypes import is_narrow
+from gradtx.core.adapter import Adapter
+from gradtx.core.binding import RESERVED, State, bind, state_of, unfrozen, with_current_keys
+from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout, is_trainable, match_gradients
-from gradtx.core.rounding import carry_remainder, zero_remainder
-from gradtx.core.rule import Context, Part, Rule, Slot
+from gradtx.core.rounding import Remainder
+from gradtx.core.rule import Context, Rule
 from gradtx.settings import Leaves, Schedule, Selection, Selector, Tree, signature
 from gradtx.staging.compiling import Static, all_concrete, call_compiled, compiled, partition
-from gradtx.staging.tracing import Traced, trace
-
-type State = dict[str, Any]
-
-RESERVED = "count", "remainder", "frozen"
+from gradtx.staging.tracing import Traced, depends_on_input, trace
 
 # A gradtx transformation can sit inside an Optax wrapper inside a gradtx chain. Only the
 # outermost one sees the final step, so it alone may carry the rounding remainder.
@@ -38,15 +37,12 @@ class Optimizer:
 
     def init(self, params: Tree) -> State:
         """The state: a flat dict of the step count and each stage's named buffers."""
-        layout, state = Layout(params), {"count": jnp.zeros((), jnp.int32)}
-
-        def create(key: str, buffer: Any, layout: Layout) -> None:
-            state[key] = buffer.create(layout)
-
-        carries = _carries(self.rule)
-        _within(carries, _bind, self.rule, layout, create)
-        if carries and any(map(is_narrow, layout.trainable)):
-            state["remainder"] = zero_remainder(layout)
+        layout, carries = unfrozen(self.rule, Layout(params)), _carries(self.rule)
+        create = lambda _, buffer, layout: buffer.create(layout)
+        part = _within(carries, bind, self.rule, layout, create)
+        state = {"count": jnp.zeros((), jnp.int32)} | state_of(part.slots())
+        if carries and (rounded := _rounded(self.rule, layout, state)).active:
+            state["remainder"] = Remainder.declared(self.is_8bit).create(rounded)
         frozen = [i for i, x in enumerate(layout.leaves) if x is not None and not is_trainable(x)]
         if frozen:
             state["frozen"] = dict.fromkeys(map(str, frozen))  # type: ignore[assignment]
@@ -78,6 +74,10 @@ class Optimizer:
                 return _update_on_loss(_filled(template, settings), updates, state, params, extras)
         # The user's own code runs as plain Python, as it does in Optax.
         return _update(_filled(template, settings), extras, (updates, state, params, {}))
+
+    @property
+    def is_8bit(self) -> bool:
+        return any(rule.storage == "8bit" for rule in self.rule.walk())
 
     @functools.cached_property
     def keywords(self) -> set[str]:
@@ -150,7 +150,8 @@ def _update_on_loss(
     arrays = {name: x for name, x in extras.items() if name in ("value", "grad")}
     others = {name: x for name, x in extras.items() if name not in arrays}
     layout = match_gradients(gradients, params, ())[0]
-    if "value_fn" in extras and partition(rule)[0].is_closed:
+    has_groups = any(part.shares_buffers for part in rule.walk())  # Each has a loss of its own.
+    if "value_fn" in extras and partition(rule)[0].is_closed and not has_groups:
         traced = trace(loss_of_leaves(extras, layout), layout.types)
         others = {"value_fn": traced} if isinstance(traced, Traced) else others
     data = gradients, state, params, arrays
@@ -184,14 +185,19 @@ def loss_of_leaves(extras: Any, layout: Layout) -> Callable[[Leaves], Any]:
 
 def _update(rule: Rule, extras: dict, data: tuple) -> tuple[Tree, State]:
     gradients, state, params, arrays = data
-    layout, inputs, idle = match_gradients(gradients, params, state.get("frozen", ()))
+    narrowed = functools.partial(unfrozen, rule)
+    layout, inputs, idle = match_gradients(gradients, params, state.get("frozen", ()), narrowed)
+    state = with_current_keys(rule, layout, state)
 
-    def fetch(key: str, *_: Any) -> Tree:
-        if key not in state:
-            raise ValueError(f"the state has no buffer {key!r}, only {sorted(state)}: {_MISMATCH}")
-        return state[key]
+    def fetch(key: str, buffer: Any, layout: Layout) -> Tree:
+        is_shared = isinstance(buffer, Shared)
+        if key in state:
+            return buffer.upgraded(state[key], layout) if is_shared else state[key]
+        if is_shared and buffer.counts_skips:  # A guard may be added in the middle of a run.
+            return buffer.create(layout)
+        raise ValueError(f"the state has no buffer {key!r}, only {sorted(state)}: {_MISMATCH}")
 
-    part, carries = _bind(rule, layout, fetch), _carries(rule)
+    part, carries = bind(rule, layout, fetch), _carries(rule)
     if unused := state.keys() - {slot.key for slot in part.slots()} - set(RESERVED):
         raise ValueError(f"no stage uses the state's {sorted(unused)}: {_MISMATCH}")
     count, remainder = state["count"], state.get("remainder")
@@ -200,13 +206,14 @@ def _update(rule: Rule, extras: dict, data: tuple) -> tuple[Tree, State]:
 
     outputs, own = part.outputs, {"count": _increment(count)}
     if carries and remainder is not None:
-        outputs, own["remainder"] = carry_remainder(outputs, context.params, remainder, layout)
-    elif carries and params is not None and any(map(is_narrow, layout.trainable)):
+        context.params  # noqa: B018  It raises if there are none.
+        outputs, own["remainder"] = Remainder(remainder, layout).carry(outputs, count)
+    elif carries and params is not None and _rounded(rule, layout, state).active:
         raise ValueError("the state was made for wider parameters: cast them before calling init")
     if (accepted := part.accepted) is not None:
         outputs = [jnp.where(accepted, x, 0) for x in outputs]
         own = optax.tree.where(accepted, own, {key: state[key] for key in own})
-    buffers = {slot.key: slot.undone_unless(accepted).stored for slot in part.slots()}
+    buffers = state_of(slot.undone_unless(accepted) for slot in part.slots())
     return layout.place(outputs, idle), state | own | buffers
 
 
@@ -214,29 +221,20 @@ _increment = jax.jit(optax.safe_increment, inline=True)
 _MISMATCH = "it comes from another transformation's init"
 
 
-def _bind(rule: Rule, layout: Layout, fetch: Callable) -> Part:
-    """Give each buffer a key, and `fetch` its value. Repeated names are numbered in order of use,
-    so that the state is flat however stages nest."""
-    uses = collections.Counter(RESERVED)
+def _rounded(rule: Rule, layout: Layout, state: State) -> Layout:
+    """The narrow leaves that move. Only a trace shows which ones an Optax stage has frozen."""
 
-    def bind(rule: Rule, layout: Layout, storage: Any) -> Part:
-        contents: dict[str, Any] = {}
-        for name, buffer in rule.buffers(layout).items():
-            uses[name] += 1
-            key = name if uses[name] == 1 else f"{name}_{uses[name]}"
-            if storage and buffer.kind != "exact":
-                buffer = dataclasses.replace(buffer, dtype=storage)
-            stored = fetch(key, buffer, layout)
-            contents[name] = Slot(name, key, buffer, stored, stored)
-        storage = rule.storage or storage
-        for name, value in vars(rule).items():
-            if isinstance(value, Rule):
-                contents[name] = bind(value, rule.scope(name, layout), storage)
-            elif type(value) in (tuple, list) and value and isinstance(value[0], Rule):
-                contents[name] = [bind(x, rule.scope(name, layout), storage) for x in value]
-        return Part(rule, layout, contents)
+    def steps(buffers: State, arrays: Leaves) -> Leaves:
+        traced = Layout(layout.place(arrays), layout.active)
+        part = bind(rule, traced, lambda key, *_: buffers[key])
+        return part.run(arrays, Context(jnp.int32(0), traced, {}, True)).outputs
 
-    return bind(rule, layout, None)
+    narrow = [at for at, leaf in enumerate(layout.trainable) if is_narrow(leaf)]
+    if narrow and any(isinstance(part, Adapter) for part in rule.walk()):
+        with contextlib.suppress(Exception):  # It may need a loss, or anything else.
+            moves = _within(True, depends_on_input, steps, state, layout.types)
+            narrow = [at for at in narrow if moves[at]]
+    return layout.subset(narrow)
 
 
 def _carries(rule: Rule) -> bool:

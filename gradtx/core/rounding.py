@@ -5,24 +5,52 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.arrays.dtypes import cast, full_like, is_narrow
+from gradtx.arrays.dtypes import cast
+from gradtx.arrays.quantization import decode
+from gradtx.core.buffers import Buffer, Quantized
 from gradtx.core.leaves import Layout
 from gradtx.settings import Leaves, Tree
 
 
-def zero_remainder(layout: Layout) -> Tree:
-    return layout.mirror(lambda leaf: full_like(leaf) if is_narrow(leaf) else None)
+class Remainder:
+    """What rounding has held back of each narrow leaf's steps, in 16 bits or in 8."""
 
+    def __init__(self, stored: Tree, layout: Layout) -> None:
+        self.buffer = self.declared(Quantized.holds(stored))
+        held = layout.flatten(self.buffer.mirror(stored), "the state's 'remainder'")
+        self.positions = [at for at, index in enumerate(layout.active) if held[index] is not None]
+        self.stored, self.layout = stored, layout.subset(self.positions)
 
-def carry_remainder(
-    steps: Leaves, params: Leaves, remainder: Tree, layout: Layout
-) -> tuple[Leaves, Tree]:
-    """What each narrow leaf can absorb of its step, and the rest, to add to its next one."""
-    steps, held = list(steps), layout.flatten(remainder, "the state's 'remainder'")
-    for at, (index, leaf) in enumerate(zip(layout.active, layout.trainable, strict=True)):
-        if held[index] is not None:
-            steps[at], held[index] = _split(steps[at] + held[index], params[at], leaf.dtype)
-    return steps, layout.treedef.unflatten(held)
+    @staticmethod
+    def declared(in_8bit: bool) -> Buffer:
+        # Its own rounding is at random, and so adds up to nothing.
+        return Quantized() if in_8bit else Buffer(dtype="bfloat16")
+
+    @staticmethod
+    def values(stored: Tree) -> Tree:
+        """As a tree of floats that mirrors the parameters."""
+        if not Quantized.holds(stored):
+            return stored
+        codes, grids = Layout(stored["codes"]), stored["grids"]
+        codes.active = [index for index, x in enumerate(codes.leaves) if x is not None]
+        unboxed = (jax.tree.leaves(grids[path])[0] for path in codes.paths)
+        return codes.place(list(map(decode, codes.trainable, unboxed)))
+
+    def added_to(self, leaves: Leaves) -> Leaves:
+        leaves, held = list(leaves), self.buffer.read(self.stored, self.layout, "remainder")
+        for at, remainder in zip(self.positions, held, strict=True):
+            leaves[at] += remainder
+        return leaves
+
+    def carry(self, steps: Leaves, count: jax.Array) -> tuple[Leaves, Tree]:
+        """What each leaf can absorb of its step, and the rest, to add to its next one."""
+        steps, rests = self.added_to(steps), []
+        for at, leaf, wide in zip(
+            self.positions, self.layout.trainable, self.layout.arrays, strict=True
+        ):
+            steps[at], rest = _split(steps[at], wide, leaf.dtype)
+            rests.append(rest)
+        return steps, self.buffer.write(rests, self.stored, self.layout, "remainder", count)
 
 
 @jax.jit(static_argnums=2)

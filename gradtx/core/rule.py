@@ -1,15 +1,16 @@
 """The rule protocol: what a stage declares (`Rule`), and what it is given (`Context`, `Part`)."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.buffers import Buffer, Shared
+from gradtx.core.buffers import Buffer, Quantized, Shared
 from gradtx.core.gain import Gain
 from gradtx.core.leaves import Layout
+from gradtx.core.rounding import Remainder
 from gradtx.settings import Leaves, Setting, Tree
 
 type Buffers = dict[str, Any]
@@ -17,6 +18,10 @@ type Declared = dict[str, Buffer | Shared]
 type Kind = Literal["gradient", "direction", "step"]
 
 _progress = ("gradient", "direction", "step").index
+
+
+def furthest(*kinds: Kind) -> Kind:
+    return max(kinds, key=_progress)
 
 
 @dataclass_transform(frozen_default=True)
@@ -34,7 +39,10 @@ class Rule:
         needs_fixed_loss: it compares gradients across steps, which minibatches would spoil.
         adds_penalty: it adds a term that the loss does not have, which a search would undo.
         rate_factor: by how much it multiplies a learning rate before it, if that is known.
-        storage: a dtype for the buffers of its parts.
+        storage: a dtype for the buffers of its parts, or "8bit".
+        prefix: goes before the keys of its parts' buffers, if it changes what they mean.
+        shares_buffers: its parts have no leaf in common, so that their buffers can share keys.
+        freezes: its leaves are hidden from every stage, and do not move.
 
     >>> class Negate(gradtx.extend.Rule):
     ...     def update(self, inputs, buffers, context):
@@ -49,6 +57,9 @@ class Rule:
     adds_penalty: ClassVar[bool] = False
     rate_factor: ClassVar[Setting] = None
     storage: ClassVar[Any] = None
+    prefix: ClassVar[str] = ""
+    shares_buffers: ClassVar[bool] = False
+    freezes: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
@@ -81,8 +92,8 @@ class Rule:
             "gradient, give that multiple as step_size"
         )
 
-    def scope(self, field: str, layout: Layout) -> Layout:
-        """The leaves that the part in `field` works on."""
+    def scope(self, field: str, layout: Layout) -> Layout | list[Layout]:
+        """The leaves that the part in `field` works on, or each of the parts in it."""
         return layout
 
     def parts(self) -> list["Rule"]:
@@ -99,7 +110,7 @@ class Rule:
         if _progress(given) > _progress(self.takes):
             raise ValueError(f"{type(self).__name__} cannot follow a {given}: {self.misplaced}")
         of_parts = [part.output_kind(given) for part in self.parts()]
-        return max(min(of_parts, key=_progress, default=given), self.gives, key=_progress)
+        return furthest(min(of_parts, key=_progress, default=given), self.gives)
 
     @property
     def makes_step(self) -> bool:
@@ -143,9 +154,7 @@ class Context:
         """The parameters plus what rounding to bfloat16 or float16 has held back."""
         if self.remainder is None:
             return self.params
-        held = self.layout.flatten(self.remainder, "the state's 'remainder'")
-        pairs = zip(self.params, self.layout.active, strict=True)
-        return [p if held[index] is None else p + held[index] for p, index in pairs]
+        return Remainder(self.remainder, self.layout).added_to(self.params)
 
     def recall(self, name: str) -> Leaves:
         """The buffer that an earlier stage last wrote under `name`."""
@@ -171,6 +180,7 @@ class Slot(NamedTuple):
     name: str
     key: str  # The name, with a number if it is not the first of that name.
     buffer: Buffer | Shared
+    layout: Layout
     before: Tree
     stored: Tree
     accepted: jax.Array | None = None  # The condition on which it was last written.
@@ -178,10 +188,15 @@ class Slot(NamedTuple):
     def read(self, layout: Layout) -> Any:
         return self.buffer.read(self.stored, layout, self.key)
 
-    def write(self, new: Any, context: Context) -> "Slot":
-        stored = self.buffer.write(new, self.stored, context.layout, self.key, context.count)
+    def write(self, new: Any, context: Context, *twin: Any) -> "Slot":
+        layout, count = context.layout, context.count
+        stored = self.buffer.write(new, self.stored, layout, self.key, count, *twin)
         # Undone at once, later stages need only the new buffer, which can take the old one's place.
         return self._replace(stored=stored, accepted=None).undone_unless(context.accepted)
+
+    def joined(self, others: Tree) -> Tree:
+        """With the leaves of other groups, which share its key."""
+        return self.buffer.joined(self.stored, others, self.layout)  # type: ignore[union-attr]
 
     def undone_unless(self, accepted: jax.Array | None) -> "Slot":
         if accepted is self.accepted or getattr(self.buffer, "counts_skips", False):
@@ -225,11 +240,12 @@ class Part:
             raise ValueError(f"{name}.update must return one output for each of its inputs")
 
         contents, accepted = dict(self.contents), context.accepted
+        twins = self._twins(inputs, context)
         for name, new in changed.items():
             if name == "accepted":
                 accepted = _both(accepted, new)
             elif isinstance(contents[name], Slot):
-                contents[name] = contents[name].write(new, context)
+                contents[name] = contents[name].write(new, context, *twins.get(name, ()))
                 # A buffer that is passed on is passed on as it is stored, and so needs no copy.
                 outputs = contents[name].read(self.layout) if new is outputs else outputs
             else:
@@ -238,6 +254,23 @@ class Part:
                     is_later = accepted is None or accepted is context.accepted
                     accepted = part.accepted if is_later else _both(accepted, part.accepted)
         return Part(self.rule, self.layout, contents, inputs, outputs, context.count, accepted)
+
+    def _twins(self, inputs: Leaves, context: Context) -> dict[str, list]:
+        """Its new 8-bit buffers once more, in a way that XLA cannot tell is the same.
+
+        Storing one reads it twice, for its grids and for its codes. XLA would keep a float32 copy
+        in between, rather than repeat a root or a quotient.
+        """
+        is_8bit = lambda x: isinstance(x, Slot) and isinstance(x.buffer, Quantized)
+        slots = {name: x for name, x in self.contents.items() if is_8bit(x)}
+        if not slots or self.rule.parts():
+            return {}
+        buffers = self.buffers
+        for name, slot in slots.items():
+            grids = jax.lax.optimization_barrier(slot.stored["grids"])
+            buffers[name] = slot._replace(stored=slot.stored | {"grids": grids}).read(self.layout)
+        changed = self.rule.update(inputs, buffers, context)[1]
+        return {name: [changed[name]] for name in slots.keys() & changed.keys()}
 
     def gain(self, gain: Gain) -> Gain:
         """The gain after this part, which has run."""
@@ -259,6 +292,16 @@ class Part:
 
         contents = {name: rewrite(x) for name, x in self.contents.items()}
         return dataclasses.replace(self, contents=contents)
+
+
+def run_apart(parts: Iterable[Part], inputs: Leaves, context: Context) -> tuple[Leaves, list[Part]]:
+    """Run parts that have no leaf in common, each on its own."""
+    leaves, done = dict(zip(context.layout.active, inputs, strict=True)), []
+    for part in parts:
+        done.append(part.run([leaves[index] for index in part.layout.active], context))
+        leaves.update(zip(part.layout.active, done[-1].outputs, strict=True))
+        context = dataclasses.replace(context, accepted=done[-1].accepted)
+    return list(leaves.values()), done
 
 
 def _both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:

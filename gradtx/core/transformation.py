@@ -3,7 +3,7 @@
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,10 @@ import jax.numpy as jnp
 import optax
 
 from gradtx.core.adapter import Adapter
-from gradtx.core.optimizer import Optimizer, State, loss_arguments
+from gradtx.core.binding import State
+from gradtx.core.leaves import Layout
+from gradtx.core.optimizer import Optimizer, loss_arguments
+from gradtx.core.rounding import Remainder
 from gradtx.core.rule import Rule
 from gradtx.settings import Schedule, Selector, Tree, checker, signature
 from gradtx.staging.tracing import hashable, is_data
@@ -38,13 +41,14 @@ class _Recipe(Optimizer):
             return state
         # `optax.tree_map_params` asks for a prefix of the state, in which this node marks what
         # mirrors the parameters. It does not say their dtypes, on which two of the keys depend.
+        remainder = Remainder.declared(self.is_8bit).create(Layout(params))
+        state |= {key: x or remainder for key, x in self._by_dtype.items()}
         is_empty = lambda node: node in ([], {}) if type(node) in (list, dict) else False
         prefix = lambda node: 0 if is_empty(node) else node
-        state = {
+        return {
             key: x if key.startswith("optax") else jax.tree.map(prefix, x, is_leaf=is_empty)
             for key, x in state.items()
         }
-        return state | {key: x or params for key, x in self._by_dtype.items()}
 
     def update(
         self, updates: Tree, state: State, params: Tree | None = None, **extras: Any
@@ -68,7 +72,9 @@ class _Recipe(Optimizer):
 
     @functools.cached_property
     def key(self) -> tuple:
-        leaves, treedef = jax.tree.flatten(dict(self.call.arguments), _is_whole)
+        # Flattening sorts a dict, but the order of groups matters.
+        ordered = {k: [*x.items()] if _is_groups(x) else x for k, x in self.call.arguments.items()}
+        leaves, treedef = jax.tree.flatten(ordered, _is_whole)
         return self.factory, treedef, tuple(map(hashable, leaves))
 
     def __reduce__(self) -> tuple:
@@ -98,6 +104,11 @@ def _is_recipe(node: Any) -> bool:
     if not isinstance(node, Transformation) or not isinstance(_recipe_of(node), _Recipe):
         return False
     return node.init == _recipe_of(node).init
+
+
+def _is_groups(node: Any) -> bool:
+    is_stage = lambda x: isinstance(x, optax.GradientTransformation | Rule)
+    return isinstance(node, Mapping) and any(map(is_stage, node.values()))
 
 
 def _is_whole(node: Any) -> bool:
@@ -169,6 +180,8 @@ def _show(value: Any) -> str:
         return _show(value.fn if isinstance(value, Schedule) else value.choice)
     if isinstance(value, optax.GradientTransformation) and not isinstance(value, Transformation):
         return f"<{_show(value.update)}>"
+    if _is_groups(value):
+        return "{" + ", ".join(f"{key!r}: {_show(x)}" for key, x in value.items()) + "}"
     if callable(value):
         name = getattr(value, "__qualname__", getattr(value, "__name__", type(value).__name__))
         return "<lambda>" if name.endswith("<lambda>") else name.split(".<locals>")[0]

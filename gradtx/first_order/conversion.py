@@ -5,26 +5,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from gradtx.arrays.dtypes import widen
-from gradtx.core.algebra import Wrapper
+from gradtx.core.algebra import Accumulate, Wrapper
+from gradtx.core.binding import RESERVED, bind
 from gradtx.core.leaves import Layout
-from gradtx.core.optimizer import RESERVED
 from gradtx.core.rule import Declared, Rule
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.first_order.progress import is_state
 from gradtx.settings import Tree
+from gradtx.staging.compiling import all_concrete
 
 
 class InBfloat16(Wrapper):
     storage = "bfloat16"
 
     def buffers(self, layout: Layout) -> Declared:
-        declared = (x for rule in self.inner.walk() for x in rule.buffers(layout).values())
-        if all(buffer.kind == "exact" for buffer in declared):
-            raise ValueError("this transformation keeps no buffer that bfloat16 could hold")
+        slots = bind(self.inner, layout, lambda *_: None).slots()
+        if layout.active and all(slot.buffer.kind == "exact" for slot in slots):
+            raise ValueError(f"this transformation keeps no buffer that {self.storage} could hold")
         return {}
+
+
+class In8bit(InBfloat16):
+    storage = "8bit"
 
 
 @recipe
@@ -41,6 +47,20 @@ def in_bfloat16(tx: Stage) -> Rule:
     return InBfloat16(rule_of(tx))
 
 
+@recipe
+def in_8bit(tx: Stage) -> Rule:
+    """Keep the means and magnitudes of `tx` in 8 bits, with the remainder of narrow parameters.
+
+    Each block of about 32 entries has a logarithmic grid that spans its magnitudes, so that none is
+    too small for it. Rounding is at random, as in `in_bfloat16`. Matrix factors, a `BlockRule`'s
+    state and L-BFGS's history need more digits, and go to bfloat16, as buffers with `axes` do.
+
+    >>> gradtx.state_bytes(gradtx.in_8bit(gradtx.adam(1e-3)), jnp.zeros((10, 320)))
+    7204
+    """
+    return In8bit(rule_of(tx))
+
+
 def from_optax(state: Tree, tx: Any, params: Tree) -> Tree:
     """The state of `tx`, a gradtx Adam or AdamW, that goes on from the `state` of an Optax one.
 
@@ -50,8 +70,10 @@ def from_optax(state: Tree, tx: Any, params: Tree) -> Tree:
     >>> _, old = optax.adamw(1e-3).update(params, optax.adamw(1e-3).init(params), params)
     >>> updates, new = tx.update(params, gradtx.from_optax(old, tx, params), params)
     """
-    if not _nodes(state, optax.ScaleByAdamState):
+    if not (found := _nodes(state, optax.ScaleByAdamState)):
         raise ValueError("expected the state of an Optax Adam, but found none")
+    if all_concrete(found) and any(_is_adamax(x, _weights(tx)) for x in found):
+        raise ValueError("this is Adamax's state, whose second moment is no mean of squares")
     return _taken_over(state, tx.init(params))
 
 
@@ -97,3 +119,27 @@ def _taken_over(old: Tree, fresh: Tree) -> Tree:
         "mean": convert("mean", found[0].mu, lambda x: x),
         "rms": convert("rms", found[0].nu, lambda x: abs(x) ** 0.5),
     }
+
+
+def _weights(tx: Any) -> dict[str, float]:
+    """One minus the decay of each average in `tx`, where that can be seen and is constant."""
+    averages = (rule for rule in rule_of(tx).walk() if isinstance(rule, Accumulate))
+    return {x.name: x.settings[0] for x in averages if x.settings and type(x.settings[0]) is float}
+
+
+def _is_adamax(state: optax.ScaleByAdamState, weights: dict[str, float]) -> bool:
+    """Optax gives both one type. But `|mu|` follows Adamax's `nu`, and the root of Adam's."""
+    sample = lambda x: np.float64(abs(widen(x).ravel()[:10_000]))
+    samples = lambda tree: np.concatenate([[], *map(sample, Layout(tree).trainable)])
+    mu, nu = samples(state.mu), samples(state.nu)
+    seen = (mu > 0) & (nu > 0)
+    if not seen.any() or (mu > 1.05 * nu).any():
+        return False
+    mu, nu, count = mu[seen], nu[seen], np.asarray(state.count)
+    if count <= 100 and {"mean", "rms"} <= weights.keys():
+        # So early, not all of Adam's steps can have died down.
+        of_mu, of_nu = (1 - (1 - weights[name]) ** count for name in ("mean", "rms"))
+        if (mu / of_mu / np.sqrt(nu / of_nu)).max() < 0.15 < (mu / of_mu / nu).max():
+            return True
+    adam, adamax = (np.log(mu / nu**power).var() + 1e-12 for power in (0.5, 1))
+    return bool(len(mu) / 2 * np.log(adam / adamax) > np.log(1e6))  # A likelihood ratio.

@@ -1,5 +1,6 @@
 """Rules that keep state for each block of each matrix, and refresh it now and then."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from gradtx.arrays.placement import device_count, shard, with_auto_axes
 from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Rule
-from gradtx.matrix.batches import Group, groups_of
+from gradtx.matrix.batches import Group, groups_of, joined
 from gradtx.matrix.views import Choices, Side, report
 from gradtx.settings import Leaves, Tree
 
@@ -42,14 +43,53 @@ def _if_due_jvp(refresh: Callable, primals: tuple, tangents: tuple) -> tuple:
     return jax.jvp(either, primals[1:], tangents[1:])
 
 
-class _Batches(Shared):
+def _repeated(count: int, leaf: jax.Array, x: jax.Array) -> jax.Array:
+    return shard(jnp.repeat(x[None], count, axis=0), leaf)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByPath(Shared):
+    """For each leaf's path, arrays whose first axis runs over its blocks."""
+
+    groups: Callable[[], dict[str, Group]] = dict
+
     def write(self, new: Tree, *args: Any) -> Tree:  # type: ignore[override]
         """Store them as they were at the start: in their own dtype, split over the devices."""
         return jax.tree.map(shard, super().write(new, *args), new)
 
+    def upgraded(self, stored: Tree, layout: Layout) -> Tree:
+        """Format 1 kept one batch for each shape of block."""
+        if all(key.startswith("/") for key in stored):
+            return stored
+        groups = self.groups()
+        saved = {name: len(batch["unit"]) for name, batch in stored.items()}
+        if saved != (needed := {name: group.shape[0] for name, group in groups.items()}):
+            raise ValueError(
+                f"the state has factors for blocks {saved}, but the model needs {needed}. "
+                'If gradtx 0.1 saved it for this model, pass matrices="shape"'
+            )
+        return separated(stored, groups, layout)
+
+
+def separated(batches: dict, groups: dict[str, Group], layout: Layout) -> dict:
+    """Each leaf's share of some batches, by path."""
+    paths = layout.paths
+    return {
+        paths[at]: share
+        for name, group in groups.items()
+        for (at, _), share in zip(group.members, group.split(batches[name]), strict=True)
+    }
+
+
+def _budget(leaves: Leaves) -> int:
+    """The entries that a device takes at once."""
+    # A sixteenth of the model bounds the temporaries. Only a large batch fills an accelerator.
+    least = 2**18 if jax.default_backend() == "cpu" else 2**24
+    return max(sum(x.size for x in leaves) // device_count(leaves[0]) // 16, least)
+
 
 class Batched(Rule):
-    """Keeps the state of equal blocks in one batch, and a clock for its refreshes."""
+    """Keeps state for each leaf's blocks, joins equal blocks in batches, and times refreshes."""
 
     every: int
     matrices: Choices
@@ -63,28 +103,36 @@ class Batched(Rule):
     def block_state(self, group: Group, dtype: np.dtype) -> dict:
         raise NotImplementedError
 
+    def _start(self, layout: Layout, dtype: Any) -> dict:
+        states, paths, leaves = {}, layout.paths, layout.trainable
+        for group in self.groups(layout).values():
+            one = self.block_state(group, storage(group.dtype, dtype))
+            for at, view in group.members:
+                repeated = functools.partial(_repeated, view.blocks[0], leaves[at])
+                states[paths[at]] = jax.tree.map(repeated, one)
+        return states
+
     def buffers(self, layout: Layout) -> Declared:
-        def batch(group: Group, dtype: Any) -> dict:
-            count, leaf = group.shape[0], layout.trainable[group.members[0][0]]
-            repeated = lambda x: shard(jnp.repeat(x[None], count, axis=0), leaf)
-            return jax.tree.map(repeated, self.block_state(group, storage(group.dtype, dtype)))
-
         report(layout, self.matrices, self.cut)
-        start = lambda dtype: {k: batch(x, dtype) for k, x in self.groups(layout).items()}
+        start = functools.partial(self._start, layout)
         clock = Shared(lambda _: jnp.zeros((), jnp.int32))
-        return {self.name: _Batches(start, "mean"), "refresh_in": clock}
+        by_path = _ByPath(start, "mean", groups=lambda: self.groups(layout))
+        return {self.name: by_path, "refresh_in": clock}
 
-    def batches(self, buffers: Buffers, context: Context) -> tuple[dict, dict[str, Group]]:
-        """The state in its working dtype, and its groups."""
-        groups = self.groups(context.layout)
-        needed = {name: group.shape[0] for name, group in groups.items()}
-        count = lambda name, batch: next(map(len, jax.tree.leaves(batch)), needed.get(name))
-        if (saved := {k: count(k, batch) for k, batch in buffers[self.name].items()}) != needed:
-            raise ValueError(
-                f"the state has factors for blocks {saved}, but the gradients need {needed}. "
-                'If gradtx 0.1 saved it for this model, pass matrices="shape"'
-            )
-        return jax.tree.map(widen, buffers[self.name]), groups
+    def batches(self, inputs: Leaves, buffers: Buffers, layout: Layout) -> tuple[dict, dict]:
+        """Groups that fit the budget, and each one's list of states, in their working dtype."""
+        stored, paths, groups, states = buffers[self.name], layout.paths, {}, {}
+        for name, alike in self.groups(layout).items():
+            one = jax.eval_shape(functools.partial(self.block_state, alike, alike.dtype))
+            for at, view in alike.members:
+                needed = [(view.blocks[0], *x.shape) for x in jax.tree.leaves(one)]
+                if needed != list(map(jnp.shape, jax.tree.leaves(stored.get(paths[at])))):
+                    leaf = layout.name(layout.active[at])
+                    raise ValueError(f"the state's {self.name!r} does not fit {leaf} as {view}")
+            for number, group in enumerate(alike.with_state(_budget(inputs), inputs[0])):
+                groups[f"{name}_{number}"] = group
+                states[f"{name}_{number}"] = [stored[paths[at]] for at, _ in group.members]
+        return groups, jax.tree.map(widen, states)
 
     def clock(self, buffers: Buffers, context: Context) -> tuple[jax.Array, jax.Array]:
         """Whether a refresh is due, and the steps until the next."""
@@ -128,32 +176,35 @@ class BlockRule(Batched):
         return self.start(group.sides["left"], group.sides["right"], dtype)
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
-        states, groups = self.batches(buffers, context)
+        groups, states = self.batches(inputs, buffers, context.layout)
         due, wait = self.clock(buffers, context)
-        if not groups:
-            return inputs, {}
-        # A sixteenth at a time bounds the temporaries. Only a large batch fills an accelerator.
-        least = 2**18 if jax.default_backend() == "cpu" else 2**24
-        entries = max(sum(x.size for x in inputs) // device_count(inputs[0]) // 16, least)
+        outputs, changed, paths = list(inputs), dict(buffers[self.name]), context.layout.paths
+        for name, group in groups.items():
+            places = [at for at, _ in group.members]
+            advance = functools.partial(self._advance, group, _budget(inputs), due)
+            if len(groups) > 1 and sum(x.size for x in inputs) > _budget(inputs):
+                # On CPU, XLA would hold all batches' temporaries at once, but not all branches'.
+                advance = functools.partial(jax.lax.cond, wait >= 0, advance, lambda *same: same)
+            leaves, stepped = with_auto_axes(
+                advance, {at: inputs[at] for at in places}, states[name]
+            )
+            for at, state in zip(places, stepped, strict=True):
+                outputs[at], changed[paths[at]] = leaves[at], state
+        return outputs, {self.name: changed, "refresh_in": wait}
 
+    def _advance(
+        self, group: Group, budget: int, due: jax.Array, leaves: Any, states: list
+    ) -> tuple:
         def step(block: dict) -> dict:
             state = {name: x for name, x in block.items() if name != _BLOCK}
             output, changed = self.step(block[_BLOCK], state)
             return changed | {_BLOCK: output}
 
-        def over(name: str, fn: Callable, batch: dict) -> dict:
-            return _map_in_place(fn, batch, entries // math.prod(groups[name].shape[1:]))
-
-        def advance(leaves: Leaves, states: dict, due: jax.Array) -> tuple:
-            stepped = {}
-            for name, group in groups.items():
-                stepped[name] = over(name, step, states[name] | {_BLOCK: group.gather(leaves)})
-                group.scatter(stepped[name].pop(_BLOCK), leaves)
-            refresh = lambda states: {k: over(k, self.refresh, x) for k, x in states.items()}
-            return leaves, if_due(refresh, due, stepped), due
-
-        outputs, states, _ = with_auto_axes(advance, list(inputs), states, due)
-        return outputs, {self.name: states, "refresh_in": wait}
+        leaves, most = dict(leaves), budget // math.prod(group.shape[1:])
+        batch = _map_in_place(step, joined(states) | {_BLOCK: group.gather(leaves)}, most)
+        group.scatter(batch.pop(_BLOCK), leaves)
+        batch = if_due(lambda batch: _map_in_place(self.refresh, batch, most), due, batch)
+        return leaves, group.split(batch)
 
 
 def _map_in_place(fn: Callable[[dict], dict], batch: dict, most: int) -> dict:

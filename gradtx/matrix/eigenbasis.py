@@ -81,9 +81,10 @@ class Eigenbasis(Factored):
     flat_boost: Setting
 
     name, derived = "eigenbases", "bases"
+    prefix = "rotated_"
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
-        factors, groups = self.batches(buffers, context)
+        groups, factors = self.factors(inputs, buffers, context.layout)
         due, wait = self.clock(buffers, context)
         rotated, factors = with_auto_axes(partial(self._rotate, groups), list(inputs), factors)
         inner = buffers["inner"].run(rotated, context)
@@ -104,6 +105,7 @@ class Eigenbasis(Factored):
             finish, list(inner.outputs), factors, stored, due
         )
         inner = inner.rewritten(stored, context)
+        factors = self.stored(factors, groups, buffers, context.layout)
         return outputs, {self.name: factors, "refresh_in": wait, "inner": inner}
 
     def _boosted(self, blocks: jax.Array, moments: Sides) -> jax.Array:

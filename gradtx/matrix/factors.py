@@ -10,14 +10,15 @@ import numpy as np
 
 from gradtx.arrays.dtypes import real
 from gradtx.arrays.numerics import squared
-from gradtx.arrays.placement import device_count, shard
+from gradtx.arrays.placement import device_count, on_any_axes, shard
 from gradtx.core.leaves import Layout
+from gradtx.core.rule import Buffers
 from gradtx.linalg.vectors import matmul, nonzero
-from gradtx.matrix.batches import Group
-from gradtx.matrix.blocks import Batched
+from gradtx.matrix.batches import Group, joined
+from gradtx.matrix.blocks import Batched, separated
 from gradtx.matrix.products import Sides, adjoint, peaks
 from gradtx.matrix.views import Side
-from gradtx.settings import Scalar
+from gradtx.settings import Leaves, Scalar
 
 
 def map_by_size(decompose: Callable, matrices: dict, *others: dict) -> dict:
@@ -82,3 +83,12 @@ class Factored(Batched):
             "moments": jax.tree.map(jnp.zeros_like, eyes),
             self.derived: eyes,
         }
+
+    def factors(self, inputs: Leaves, buffers: Buffers, layout: Layout) -> tuple[dict, dict]:
+        """The groups, and each one's batch of factors."""
+        groups, states = self.batches(inputs, buffers, layout)
+        return groups, {name: on_any_axes(joined, parts) for name, parts in states.items()}
+
+    def stored(self, factors: dict, groups: dict, buffers: Buffers, layout: Layout) -> dict:
+        split = lambda factors: separated(factors, groups, layout)
+        return buffers[self.name] | on_any_axes(split, factors)

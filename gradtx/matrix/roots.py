@@ -79,7 +79,7 @@ class InverseRoots(Factored):
         }, eps
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
-        factors, groups = self.batches(buffers, context)
+        groups, factors = self.factors(inputs, buffers, context.layout)
         due, wait = self.clock(buffers, context)
         is_rounded = any(map(is_narrow, jax.tree.leaves(buffers[self.name])))
 
@@ -102,6 +102,7 @@ class InverseRoots(Factored):
         outputs, _, factors, _ = with_auto_axes(
             precondition, list(numerator.outputs), inputs, factors, due
         )
+        factors = self.stored(factors, groups, buffers, context.layout)
         return outputs, {self.name: factors, "refresh_in": wait, "numerator": numerator}
 
 

@@ -10,14 +10,22 @@ import numpy as np
 
 from gradtx.arrays.placement import device_count, shard
 from gradtx.core.leaves import Layout
-from gradtx.core.rule import Buffers, Context, Declared, Rule
+from gradtx.core.rule import Buffers, Context, Declared, Rule, run_apart
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.matrix.roles import VECTOR, Reading, Role, read_model, read_shape
 from gradtx.settings import Leaves, Selector, Tree
 
 MAX_SIZE = 512
 
-listener: contextvars.ContextVar[dict | None] = contextvars.ContextVar("listener", default=None)
+
+class Seen(NamedTuple):
+    """For `describe`, by path: each leaf's role and view, and its group's pattern."""
+
+    views: dict[str, tuple]
+    groups: dict[str, str]
+
+
+listener: contextvars.ContextVar[Seen | None] = contextvars.ContextVar("listener", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,7 +217,7 @@ def report(layout: Layout, choices: Choices, cut: Cut | None) -> None:
     """
     if (seen := listener.get()) is not None:
         views = views_of(layout, choices, cut) if cut else [None] * len(layout.active)
-        seen |= layout.by_path(zip(roles(layout, choices), views, strict=True))
+        seen.views.update(layout.by_path(zip(roles(layout, choices), views, strict=True)))
 
 
 class Axes(NamedTuple):
@@ -257,12 +265,8 @@ class OnMatrices(Rule):
         return {}
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
-        leaves, done = dict(zip(context.layout.active, inputs, strict=True)), {}
-        for field, part in buffers.items():
-            done[field] = part.run([leaves[index] for index in part.layout.active], context)
-            leaves.update(zip(part.layout.active, done[field].outputs, strict=True))
-            context = context.beside(done[field])
-        return list(leaves.values()), done
+        outputs, done = run_apart(buffers.values(), inputs, context)
+        return outputs, dict(zip(buffers, done, strict=True))
 
 
 @recipe

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.algebra import chain
-from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Kind, Rule
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.linalg import vectors as v
 from gradtx.proximal.penalty import Penalty, natural_size, uniform
 from gradtx.proximal.stages import Proximal, check_seen
-from gradtx.second_order.objective import Objective, Point, zero_vector
+from gradtx.second_order.memory import Memory, zero_vector
+from gradtx.second_order.objective import Objective, Point
 from gradtx.second_order.search import IGNORES_INPUT, Search
 from gradtx.settings import Leaves
 
@@ -38,7 +38,7 @@ class Accelerated(Search):
             vectors = {name: zero_vector(layout) for name in ("move", "gradient_change")}
             return vectors | {name: jnp.zeros((), layout.dtype) for name in ("step_size", "streak")}
 
-        return super().buffers(layout) | {"acceleration": Shared(start)}
+        return super().buffers(layout) | {"acceleration": Memory(start)}
 
     def search(
         self,

@@ -35,7 +35,7 @@ class Prodigy(extend.Rule):
     takes: ClassVar = "direction"
 
     def buffers(self, layout: Layout) -> Declared:
-        adam: Declared = {"mean": Buffer(), "rms": Buffer("magnitude")}
+        adam: Declared = {"scaled_mean": Buffer(), "scaled_rms": Buffer("magnitude")}
         adam |= {"mean_share": Shared(), "rms_share": Shared()}
         estimate: Declared = {"origin": Buffer("exact", "params"), "sum": Buffer()}
         return adam | estimate | {"progress": Shared(), "distance": Shared(self.first_distance)}
@@ -44,15 +44,17 @@ class Prodigy(extend.Rule):
         w1, w2, _ = self.weights
         scaled = map_leaves(jnp.multiply, [inputs], [buffers["distance"]])
         new: Buffers = {
-            "mean": map_leaves(extend.average, (buffers["mean"], scaled), [w1]),
-            "rms": map_leaves(extend.average_rms, (buffers["rms"], scaled), [w2]),
+            "scaled_mean": map_leaves(extend.average, (buffers["scaled_mean"], scaled), [w1]),
+            "scaled_rms": map_leaves(extend.average_rms, (buffers["scaled_rms"], scaled), [w2]),
             "mean_share": extend.average(buffers["mean_share"], 1, w1),
             "rms_share": extend.average(buffers["rms_share"], 1, w2),
         }
         rate = self.rate * buffers["distance"] * jnp.sqrt(new["rms_share"]) / new["mean_share"]
         new |= self._estimate(inputs, rate, buffers, context.unrounded_params)
         eps = jnp.maximum(new["distance"] * self.eps, jnp.finfo(rate.dtype).tiny)
-        direction = map_leaves(lambda m, r, eps: m / (r + eps), (new["mean"], new["rms"]), [eps])
+        direction = map_leaves(
+            lambda m, r, eps: m / (r + eps), (new["scaled_mean"], new["scaled_rms"]), [eps]
+        )
         direction = buffers["weight_decay"].run(direction, context).outputs
         return map_leaves(jnp.multiply, [direction], [-rate]), new
 

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.arrays.dtypes import cast, full_like, is_narrow
+from gradtx.arrays.dtypes import cast, is_narrow
 from gradtx.arrays.numerics import all_finite
 from gradtx.core.algebra import Wrapper
-from gradtx.core.leaves import Layout
 from gradtx.core.optimizer import loss_arguments, loss_of_leaves
 from gradtx.core.rounding import round_to
 from gradtx.core.rule import Buffers, Context, Rule
@@ -118,11 +117,6 @@ def objective_of(context: Context, purpose: str) -> Objective:
     if not isinstance(loss, Traced):
         loss = staged(trace(loss, layout.types))
     return Objective(Space(layout), loss, Problem(tuple(loss_arguments(extras).values())))
-
-
-def zero_vector(layout: Layout) -> Vector:
-    # A plain list, so that Flax attaches none of a parameter's metadata to it.
-    return [full_like(x) for x in Space(layout).point]
 
 
 class WithLoss(Wrapper):

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from gradtx.arrays.dtypes import cast, is_narrow, zero_stack
 from gradtx.arrays.numerics import binade
 from gradtx.core.algebra import chain
-from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout
 from gradtx.core.rounding import round_to
 from gradtx.core.rule import Buffers, Context, Declared, Rule
@@ -17,7 +16,8 @@ from gradtx.first_order.scaling import scale
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector, matmul
 from gradtx.second_order.line_search import wolfe_search
-from gradtx.second_order.objective import problem_of, unblocked, zero_vector
+from gradtx.second_order.memory import Memory, zero_vector
+from gradtx.second_order.objective import problem_of, unblocked
 from gradtx.settings import Count, Leaves
 
 BFGS_LIMIT = 10_000
@@ -71,7 +71,7 @@ def _screen(
         "scale": jnp.where(usable, sy / yy, jnp.where(started, old["scale"], first)),
         "boost": jnp.where(curves_down, jnp.minimum(2 * old["boost"], 2**20), 1),
     }
-    return memory, usable, stood_still
+    return memory, usable, stood_still | ~started
 
 
 class QuasiNewton(Rule):
@@ -84,6 +84,7 @@ class QuasiNewton(Rule):
         if not context.params:
             return inputs, {}
         old, x, gradient = buffers[self.name], space.point, space.split(inputs)
+        old |= {"scale": jnp.where(old["same_leaves"], old["scale"], 0)}
         bounds = problem_of(context).bounds
         if not bounds:
             direction, memory = self.learn(old, _Secant.since(old, x, gradient), gradient)
@@ -120,7 +121,7 @@ class LimitedMemory(QuasiNewton):
                 "projections": zeros(2),
             }
 
-        return {self.name: Shared(start, "mean")}
+        return {self.name: Memory(start, "mean")}
 
     def learn(self, old: dict, pair: _Secant, vector: Vector) -> tuple[Vector, dict]:
         size = len(old["sy"])
@@ -199,7 +200,7 @@ class Dense(QuasiNewton):
                 "decrement": jnp.zeros((), layout.dtype),  # g · H g, or 0 before H has learned.
             }
 
-        return {self.name: Shared(start)}
+        return {self.name: Memory(start)}
 
     def learn(self, old: dict, pair: _Secant, vector: Vector) -> tuple[Vector, dict]:
         s, y, g = v.ravel(pair.s), v.ravel(pair.y), v.ravel(vector)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from gradtx.arrays.dtypes import cast
 from gradtx.arrays.numerics import all_finite, hash_bits, positions
-from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Kind, Rule
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector
-from gradtx.second_order.objective import Objective, Point, Problem, objective_of, zero_vector
+from gradtx.second_order.memory import Memory, as_lists, zero_vector
+from gradtx.second_order.objective import Objective, Point, Problem, objective_of
 from gradtx.settings import Leaves, Tree
 from gradtx.staging.compiling import call_compiled
 from gradtx.staging.tracing import Traced, trace
@@ -44,7 +44,7 @@ class Search(Rule):
                 "failures": jnp.zeros((), jnp.int32),
             }
 
-        return {"search": Shared(start)}
+        return {"search": Memory(start)}
 
     def search(
         self,
@@ -114,14 +114,24 @@ def _checksum(loss: Traced) -> jax.Array:
     return total
 
 
-def recorded(state: Tree) -> dict | None:
-    """The record of the search in a gradtx state, if it has one."""
-    return state.get("search") if isinstance(state, dict) else None
+def has_search(state: Tree) -> bool:
+    return isinstance(state, dict) and "search" in state
 
 
-def mark_failed(record: dict, condition: jax.Array) -> dict:
-    """A record that makes the next search from its point cost nothing."""
-    return record | {"failures": jnp.where(condition, 2, record["failures"])}
+def recorded(state: Tree, layout: Layout) -> dict | None:
+    """The record of the search in a gradtx state, if it has one of all these leaves."""
+    return (
+        as_lists(Memory().upgraded(state["search"], layout), layout) if has_search(state) else None
+    )
+
+
+def with_record(state: dict, **entries: jax.Array) -> dict:
+    return state | {"search": state["search"] | entries}
+
+
+def mark_failed(state: dict, condition: jax.Array) -> dict:
+    """A state that makes the next search from its point cost nothing."""
+    return with_record(state, failures=jnp.where(condition, 2, state["search"]["failures"]))
 
 
 def value_and_grad_from_state(fun: Callable) -> Callable:
@@ -139,7 +149,9 @@ def value_and_grad_from_state(fun: Callable) -> Callable:
     def value_and_grad(params: Tree, *args: Any, state: Tree, **kwargs: Any) -> tuple[Any, Tree]:
         layout = Layout(params)
         loss = trace(lambda leaves: fun(layout.restore(leaves), *args, **kwargs), layout.types)
-        value, gradient = call_compiled(_value_and_grad, loss, (layout.arrays, recorded(state)))
+        value, gradient = call_compiled(
+            _value_and_grad, loss, (layout.arrays, recorded(state, layout))
+        )
         return value, layout.place(gradient)
 
     return value_and_grad

@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 
 from gradtx.core.algebra import Identity
-from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Rule
 from gradtx.core.transformation import recipe
@@ -13,7 +12,8 @@ from gradtx.curvature.eigen import Tolerance
 from gradtx.curvature.operator import hessian_product
 from gradtx.linalg import vectors as v
 from gradtx.linalg.lanczos import top_eigenpair, unit
-from gradtx.second_order.objective import objective_of, zero_vector
+from gradtx.second_order.memory import Memory, zero_vector
+from gradtx.second_order.objective import objective_of
 from gradtx.settings import Count, Leaves, Scalar
 
 
@@ -33,11 +33,12 @@ class TrackSharpness(Identity):
                 "wait": jnp.zeros((), jnp.int32),
             }
 
-        return {"sharpness": Shared(start)}
+        return {"sharpness": Memory(start)}
 
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
         objective = objective_of(context, "track_sharpness")
         old, x = buffers["sharpness"], objective.space.point
+        due = (old["wait"] <= 0) | ~old.pop("same_leaves")
 
         def measure() -> dict:
             # The noise lets another eigenvector overtake the last one.
@@ -50,7 +51,7 @@ class TrackSharpness(Identity):
             }
             return found | {"wait": jnp.int32(self.every)}
 
-        new = v.when(old["wait"] <= 0, measure, old) if x else old
+        new = v.when(due, measure, old) if x else old
         return inputs, {"sharpness": new | {"wait": new["wait"] - 1}}
 
 

@@ -14,12 +14,13 @@ import optax
 
 from gradtx.arrays.dtypes import cast
 from gradtx.arrays.numerics import norm
+from gradtx.core.leaves import Layout
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.proximal.penalty import Penalty, uniform
 from gradtx.second_order.models import dense_hessian, matrix_free
 from gradtx.second_order.objective import Objective, Point, Problem
-from gradtx.second_order.search import mark_failed, recall_or_evaluate, recorded
+from gradtx.second_order.search import has_search, mark_failed, recall_or_evaluate, recorded
 from gradtx.second_order.trust_region import trust_step
 from gradtx.settings import Tree
 from gradtx.solvers.convergence import (
@@ -126,7 +127,7 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
     state = plan.method.init(space.tree(run.best.x))
     # A search that fails resets its method and deserves one more try. Other methods may just be
     # turning round.
-    patience, slack = 2 if recorded(state) else 10, 1.0
+    patience, slack = 2 if has_search(state) else 10, 1.0
     if v.size(run.best.x) <= DENSE_LIMIT and (plan.automatic or plan.penalty):
         # Dense Newton steps gain the last digits sooner.
         patience = 3 if plan.penalty else 1
@@ -141,9 +142,9 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
 
     def step(carry: tuple) -> tuple:
         run, old, state, idle = carry
-        if record := recorded(state):
+        if has_search(state):
             # Under `vmap`, finished runs go on executing. Their searches must not hold up the rest.
-            state = state | {"search": mark_failed(record, ~moving(carry))}
+            state = mark_failed(state, ~moving(carry))
         updates, state = plan.method.update(
             space.tree(objective.projected_gradient(old)),
             state,
@@ -154,7 +155,7 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
         )
         change = space.vector(updates, "the method's update")
         x = objective.project(v.add_scaled(old.x, 1, change))
-        record = recorded(state)
+        record = recorded(state, Layout(space.tree(x)))
         if record and plan.automatic:  # Nothing comes after the search.
             new = Point(record["point"], record["value"], record["gradient"])
             evaluations = record["evaluations"]

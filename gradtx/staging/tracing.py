@@ -278,3 +278,14 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def depends_on_input(fn: Callable, *examples: Any) -> list[bool]:
+    """For each array that `fn` returns, whether any of its arguments may bear on it."""
+    jaxpr = jax.make_jaxpr(fn)(*examples)
+    reached = set(jaxpr.invars)
+    is_reached = lambda atom: not isinstance(atom, Literal) and atom in reached
+    for equation in jaxpr.eqns:
+        if any(map(is_reached, equation.invars)):
+            reached.update(equation.outvars)
+    return list(map(is_reached, jaxpr.outvars))

@@ -1,6 +1,7 @@
 """Checks the data, the batch size and the length of a training run."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -38,9 +39,11 @@ class Batching(NamedTuple):
     period: int  # Steps in an epoch.
     steps: int
 
-    def options(self, evaluate_every: int | None, log_rows: int, log_params: bool) -> LoopOptions:
+    def options(
+        self, every: int | None, log_rows: int, log_params: bool, metrics: int
+    ) -> LoopOptions:
         patience = min(max(2 * self.period, 10), 100)
-        return LoopOptions(self.batch_size, evaluate_every, patience, log_rows, log_params)
+        return LoopOptions(self.batch_size, every, patience, log_rows, log_params, metrics)
 
 
 def length(epochs: int | None, steps: int | None) -> tuple[int | None, int | None]:
@@ -70,3 +73,31 @@ def held_out_arrays(held_out: Tree) -> tuple | None:
         raise TypeError("held_out must be arrays, not an iterator of batches")
     count_examples(arrays := as_batch(held_out))
     return arrays
+
+
+class Stream:
+    """The batches of an iterable, for so many epochs or steps. It notes if they run out early."""
+
+    def __init__(self, data: Any, epochs: int | None, steps: int | None) -> None:
+        self.data, (self.epochs, self.steps), self.ran_out = data, length(epochs, steps), False
+        if iter(data) is data and self.epochs is not None and self.epochs > 1:
+            raise ValueError(
+                "an iterator runs only once: give steps, or an iterable that starts again"
+            )
+
+    def _passes(self) -> Iterator[Any]:
+        for number in itertools.count() if self.epochs is None else range(self.epochs):
+            is_empty = True
+            for batch in self.data:
+                is_empty = False
+                yield batch
+            if is_empty and not number:
+                raise ValueError("there is no data: the iterable yielded no batch")
+            if is_empty:
+                self.ran_out = True
+                return
+
+    def after(self, done: int) -> Iterator[tuple]:
+        for batch in map(as_batch, itertools.islice(self._passes(), done, self.steps)):
+            count_examples(batch)
+            yield batch

@@ -10,16 +10,19 @@ from gradtx.arrays.dtypes import cast, strong, widen
 from gradtx.arrays.numerics import hash_bits
 from gradtx.core.adapter import Adapter, accepted_by
 from gradtx.core.algebra import in_sequence
+from gradtx.core.binding import unfrozen
 from gradtx.core.leaves import Layout, apply_updates
 from gradtx.core.optimizer import Optimizer
 from gradtx.core.transformation import rule_of
 from gradtx.data import count_examples
 from gradtx.first_order.guards import OnlyIf
+from gradtx.first_order.iterates import eval_params
 from gradtx.linalg import vectors as v
 from gradtx.second_order.objective import Objective, Problem
 from gradtx.second_order.search import recall_or_evaluate, recorded
 from gradtx.settings import Tree
 from gradtx.training.losses import Call
+from gradtx.training.models import merged
 from gradtx.training.shuffle import shuffled
 
 EXPLOSION, EXPLODED_STEPS = 1e4, 5
@@ -42,9 +45,12 @@ class LoopState(NamedTuple):
     def call(self, data: tuple) -> Call:
         return Call(self.params, self.model_state, self.seed, self.steps, data)
 
+    def evaluated(self, data: tuple) -> Call:
+        return self.call(data)._replace(params=eval_params(self.opt_state, self.params))
+
 
 class Log(NamedTuple):
-    """One row for each step. `held_out` is NaN where it was not evaluated."""
+    """One row for each step. `held_out` has the loss and each metric, where it was evaluated."""
 
     loss: jax.Array
     held_out: jax.Array
@@ -57,10 +63,11 @@ class LoopOptions(NamedTuple):
     patience: int  # How many non-finite steps in a row mean that the data are not to blame.
     log_rows: int
     log_params: bool
+    metrics: int = 0
 
 
-def begin(tx: Any, trained: Tree, model_state: Tree, seed: Any) -> LoopState:
-    opt_state, model_state = jax.tree.map(strong, (tx.init(trained), model_state))
+def begin(tx: Any, trained: Tree, model_state: Tree, seed: Any, frozen: Tree = None) -> LoopState:
+    opt_state, model_state = jax.tree.map(strong, (tx.init(merged(trained, frozen)), model_state))
     zero, ceiling, no = jnp.int32(0), jnp.float32(jnp.inf), jnp.array(False)
     return LoopState(
         trained, opt_state, model_state, jnp.uint32(seed), zero, zero, ceiling, zero, zero, no
@@ -78,7 +85,7 @@ def check_noise(tx: Any, state: Tree, has_key: bool, minibatches: bool) -> None:
         raise ValueError(
             "a second-order method reads curvature from how the loss and its gradient change, "
             f"and with {cause} most of that change is noise: train on the full batch with a "
-            "deterministic loss, or use gradtx.soap, which is made for noise"
+            "deterministic loss, or use gradtx.kl_shampoo, which is made for noise"
         )
 
 
@@ -88,28 +95,32 @@ class Trainer(NamedTuple):
     tx: Any
     options: LoopOptions
     vectorized: bool = False
+    frozen: Tree = None
 
     def step(
         self, at: LoopState, data: tuple, rows: jax.Array | None
     ) -> tuple[LoopState, jax.Array]:
         loss = self.losses[0 if rows is None else len(rows)]
         call = lambda params: loss(at.call(data)._replace(params=params, rows=rows))
-        value_fn: Any = lambda params: call(params)[0]
+        whole, trained = merged(at.params, self.frozen), Layout(at.params)
+        value_fn: Any = lambda params: call(trained.place(trained.pick(params, "a point")))[0]
         value_fn.problem = Problem(data)
-        record = recorded(at.opt_state)
+        record = recorded(at.opt_state, trained)
         if record and at.model_state is None:
             # The search has been here, unless this call of `fit` brought other data.
-            space = v.Space(Layout(at.params))
+            space = v.Space(trained)
             objective = Objective(space, lambda x: value_fn(space.layout.restore(x)), Problem())
             point = recall_or_evaluate(objective, space.point, record)[0]
             value, grads, model_state = point.value, space.tree(point.gradient), None
         else:
             (value, model_state), grads = jax.value_and_grad(call, has_aux=True)(at.params)
-            grads = jax.tree.map(jnp.conj, grads)
+            # `sweep` still has the leaves that this optimizer freezes. Their gradients are no use.
+            moving = unfrozen(rule_of(self.tx), Layout(whole))
+            grads = moving.place([jnp.conj(x) for x in moving.pick(grads, "the gradients")])
 
         def move(tx: Any) -> tuple:
             extras = accepted_by(tx.update, {"value": value, "grad": grads, "value_fn": value_fn})
-            updates, opt_state = tx.update(grads, at.opt_state, at.params, **extras)
+            updates, opt_state = tx.update(grads, at.opt_state, whole, **extras)
             moved = apply_updates(at.params, updates), opt_state, model_state
             return jax.tree.map(lambda new, old: cast(new, old.dtype), moved, at[:3])
 
@@ -164,7 +175,7 @@ class Trainer(NamedTuple):
             )
             log = log._replace(loss=log.loss.at[row].set(value), params=log.params and [path])
             if held_out is not None and every and (evaluate := self.evaluation):
-                due = lambda: log.held_out.at[row].set(evaluate(at.call(held_out)))
+                due = lambda: log.held_out.at[row].set(evaluate(at.evaluated(held_out)))
                 log = log._replace(held_out=v.when(at.steps % every == 0, due, log.held_out))
             return at, log
 
@@ -175,7 +186,9 @@ class Trainer(NamedTuple):
 
         blank = lambda x: jnp.full((self.options.log_rows, *x.shape), jnp.nan, x.dtype)
         rows = blank(jnp.zeros((), v.dtype_of(jax.tree.leaves(at.params))).real)
-        log = Log(rows, rows, [jax.tree.map(blank, at.params)] if self.options.log_params else None)
+        measures = blank(jnp.zeros(1 + self.options.metrics, rows.dtype))
+        path = [jax.tree.map(blank, at.params)] if self.options.log_params else None
+        log = Log(rows, measures, path)
         at, log = jax.lax.while_loop(going, epoch, (at, log)) if rest else epoch((at, log))
         return at, log._replace(params=log.params and log.params[0])
 

@@ -18,6 +18,7 @@ class Trial(NamedTuple):
     diverged: bool  # With any seed.
     curves: np.ndarray
     params: Tree | None  # The start and every step, if `keep_params`.
+    metrics: dict[str, np.ndarray] = {}  # noqa: RUF012  Never changed in place.
 
     @property
     def loss(self) -> float:
@@ -73,7 +74,8 @@ class Sweep:
 
     def __repr__(self) -> str:
         keys = list({key: None for grid in self.grids.values() for key in grid})
-        rows, winners, edges = [["optimizer", *keys, self.measure, ""]], self.winners, self.edges
+        rows = [["optimizer", *keys, self.measure, *self.trials[0].metrics, ""]]
+        winners, edges = self.winners, self.edges
         for trial in self.trials:
             score, note = "diverged", ""
             if not trial.diverged:
@@ -84,8 +86,8 @@ class Sweep:
                 note = "best" if trial is self.trials[0] else f"best {trial.name}"
                 if edges[trial.name]:
                     note += f", but at the grid's edge in {', '.join(edges[trial.name])}"
-            rows.append(
-                [trial.name, *(_show(trial.settings.get(key, "")) for key in keys), score, note]
-            )
+            settings = (_show(trial.settings.get(key, "")) for key in keys)
+            metrics = (f"{values.mean():.4g}" for values in trial.metrics.values())
+            rows.append([trial.name, *settings, score, *metrics, note])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

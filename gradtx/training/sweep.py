@@ -4,25 +4,35 @@ import functools
 import inspect
 import itertools
 import numbers
+import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradtx.arrays.dtypes import strong
-from gradtx.data import as_start
 from gradtx.progress_bar import open_bar
 from gradtx.settings import COUNT, Tree, signature
 from gradtx.staging.compiling import call_compiled
 from gradtx.staging.tracing import footprint
 from gradtx.training.batching import batching, held_out_arrays, is_stream
 from gradtx.training.loop import Trainer, begin, check_noise, was_diverging
-from gradtx.training.losses import Call, Loss, split
+from gradtx.training.losses import Call, Loss, Metrics
+from gradtx.training.models import model_of
 from gradtx.training.ranking import Sweep, Trial
+from gradtx.training.saving import Folder, computed_once, summary
 
 _HOST_MEMORY = 2**31
+
+
+class _Start(NamedTuple):
+    trained: Tree
+    carried: Tree
+    trainer: Trainer
+    is_random: bool
 
 
 def sweep(
@@ -38,6 +48,9 @@ def sweep(
     steps: int | None = None,
     held_out: Any = None,
     model_state: Tree = None,
+    metrics: Metrics = None,
+    callback: Callable[[Trial], None] | None = None,
+    checkpoint: Folder | None = None,
     keep_params: bool = False,
     memory: int | None = None,
     progress: bool = True,
@@ -45,7 +58,7 @@ def sweep(
     """Run `fit` for every setting of every optimizer, and rank them by their final loss.
 
     That is the held-out loss if there is one. Each optimizer compiles once, and once more for each
-    value of a setting that is not a real number.
+    value of a setting that is not a real number, or that the function needs in Python.
 
     Args:
         loss: as in `fit`, like the arguments not listed here. The data must be arrays.
@@ -53,6 +66,10 @@ def sweep(
         optimizers: a function such as `gradtx.adam`, or a list or dict of them.
         grid: learning rates, a dict of each argument's values, or one of those for each optimizer.
         seeds: how many runs of each setting, with seeds 0, 1, ...
+        metrics: measured at the end, on the data that give the final loss.
+        callback: gets each trial when it is done.
+        checkpoint: a folder in which to save each optimizer's finished runs, with Orbax. A later
+            call skips those whose program, data and settings are the same.
         memory: the bytes that runs may take at once. By default half of an accelerator's, or 2 GiB.
 
     >>> canyon, rates = gradtx.problems.canyon(10), [0.01, 0.1, 1]
@@ -65,7 +82,7 @@ def sweep(
     if is_stream(data):
         raise TypeError("sweep needs arrays, since every run must see the same examples")
     source, held_out = batching(data, batch_size, epochs, steps), held_out_arrays(held_out)
-    options = source.options(None, max(source.steps, 1), keep_params)
+    options = source.options(None, max(source.steps, 1), keep_params, len(metrics or ()))
     seeds = COUNT.check("seeds", seeds)
     makes_params = (
         inspect.isroutine(params)
@@ -74,19 +91,17 @@ def sweep(
     )
     model_state, evaluated = jax.tree.map(strong, model_state), held_out or source.data
 
-    def prepare(params: Tree) -> tuple[Tree, Trainer]:
-        trained, others = split(params)
-        user_loss = Loss(loss, others)
-        example = Call(trained, model_state, np.uint32(0), np.int32(0), ())
+    def prepare(params: Tree) -> _Start:
+        user_loss = Loss(loss, model_of(params), metrics)
+        trained, carried = user_loss.model.trained, user_loss.carried(model_state)
+        example = Call(trained, carried, np.uint32(0), np.int32(0), ())
         losses = user_loss.for_training(example._replace(data=source.data), source.batch_size)
         evaluation = user_loss.for_evaluation(example._replace(data=evaluated), source.batch_size)
-        return trained, Trainer(losses, evaluation, None, options, vectorized=True)
+        trainer = Trainer(losses, evaluation, None, options, vectorized=True)
+        return _Start(trained, carried, trainer, user_loss.is_random)
 
-    start, trainer = (
-        (None, lambda key: prepare(params(key))) if makes_params else prepare(as_start(params))
-    )
-    has_key = bool(Loss(loss, None).key_name)
-    shared = start, model_state, source.data, evaluated, np.int32(source.steps)
+    start = (lambda key: prepare(params(key))) if makes_params else prepare(params)
+    shared = source.data, evaluated, np.int32(source.steps)
     if memory is None:
         device = jax.local_devices()[0].memory_stats() or {}
         memory = device["bytes_limit"] // 2 if "bytes_limit" in device else _HOST_MEMORY
@@ -96,19 +111,40 @@ def sweep(
     groups = [
         (name, *group) for name in factories for group in _groups(factories[name], grids[name])
     ]
+
+    def run_group(factory: Callable, fixed: dict, group: list[tuple]) -> list[tuple]:
+        """For each point of a group: its runs' final measures, divergence, losses and paths."""
+        varied = [key for key in group[0][0] if key not in fixed]
+        columns = {key: np.repeat([float(p[key]) for p, _ in group], seeds) for key in varied}
+        runs = columns, np.tile(np.arange(seeds, dtype="u4"), len(group))
+        call = start, functools.partial(factory, **fixed) if fixed else factory, memory, seeds
+        compute = lambda: call_compiled(_run_all, *call, (runs, shared))
+        if checkpoint is not None:
+            program, like = jax.make_jaxpr(functools.partial(_run_all, *call), return_shape=True)(
+                (runs, shared)
+            )
+            arrays = [jnp.asarray(x) for x in (*program.consts, *jax.tree.leaves((runs, shared)))]
+            identity = re.sub(r"0x\w+", "", str(program)) + summary(arrays) + repr(columns)
+            compute = functools.partial(computed_once, checkpoint, identity, like, compute)
+        by_point = jax.tree.map(
+            lambda x: np.asarray(x).reshape(len(group), seeds, *x.shape[1:]), compute()
+        )
+        return [jax.tree.map(operator.itemgetter(at), by_point) for at in range(len(group))]
+
     trials = []
     for name, fixed, group in open_bar(progress, iterable=groups, unit="optimizer"):
-        points = [point for point, _ in group]
-        varied = [key for key in grids[name] if key not in dict(fixed)]
-        columns = {key: np.repeat([float(p[key]) for p in points], seeds) for key in varied}
-        factory = functools.partial(factories[name], **dict(fixed)) if fixed else factories[name]
-        runs = columns, np.tile(np.arange(seeds, dtype="u4"), len(points))
-        outcomes = call_compiled(_run_all, trainer, factory, has_key, memory, seeds, (runs, shared))
-        outcomes = jax.tree.map(lambda x: np.asarray(x).reshape(-1, seeds, *x.shape[1:]), outcomes)
-        for index, (point, tx) in enumerate(group):
-            final, diverged, curves, paths = jax.tree.map(lambda x, i=index: x[i], outcomes)
+        try:
+            outcomes = run_group(factories[name], dict(fixed), group)
+        except jax.errors.ConcretizationTypeError:
+            # The factory looks at a setting's value, as Optax's cosine schedule with warm-up does.
+            outcomes = [run_group(factories[name], point[0], [point])[0] for point in group]
+        for (point, tx), (measures, diverged, curves, paths) in zip(group, outcomes, strict=True):
+            final, *others = measures.T
             failed = bool(diverged.any() or not np.isfinite(final).all())
-            trials.append(Trial(name, point, tx, final, failed, curves, paths))
+            measured = dict(zip(sorted(metrics or ()), others, strict=True))
+            trials.append(Trial(name, point, tx, final, failed, curves, paths, measured))
+            if callback:
+                callback(trials[-1])
     return Sweep(trials, grids, "training loss" if held_out is None else "held-out loss")
 
 
@@ -159,32 +195,25 @@ def _groups(factory: Callable, grid: dict[str, list]) -> list[tuple[tuple, list[
     return list(groups.items())
 
 
-def _run_all(
-    trainer: Any,
-    factory: Callable,
-    has_key: bool,
-    memory: int,
-    seeds: int,
-    data: tuple,
-) -> tuple:
-    """`trainer` is a `Trainer`, or a function from a random key to a start and its `Trainer`."""
-    runs, (start, model_state, train, evaluated, steps) = data
+def _run_all(start: Any, factory: Callable, memory: int, seeds: int, data: tuple) -> tuple:
+    """`start` is a `_Start`, or a function from a random key to one."""
+    runs, (train, evaluated, steps) = data
 
     @jax.jit
     def run_one(run: tuple) -> tuple:
         # Runs that are known to share their seed shuffle and gather each batch once for all.
         settings, seed = run[0], run[1] if seeds > 1 else np.uint32(0)
         tx = factory(**settings)
-        trained, own = trainer(jax.random.key(seed)) if callable(trainer) else (start, trainer)
-        at = begin(tx, trained, model_state, seed)
-        check_noise(tx, at.opt_state, has_key, own.options.batch_size is not None)
+        trained, carried, own, is_random = start(jax.random.key(seed)) if callable(start) else start
+        at = begin(tx, trained, carried, seed)
+        check_noise(tx, at.opt_state, is_random, own.options.batch_size is not None)
         at, log = own._replace(tx=tx).run(at, train, None, steps)
         path = None
         if own.options.log_params:
             path = jax.tree.map(
                 lambda x, rows: jnp.concatenate([x[None], rows]), trained, log.params
             )
-        return own.evaluation(at.call(evaluated)), was_diverging(at), log.loss, path
+        return own.evaluation(at.evaluated(evaluated)), was_diverging(at), log.loss, path
 
     bytes_a_run = footprint(jax.make_jaxpr(run_one)(jax.tree.map(lambda x: x[0], runs))) // 4
     count = len(runs[1])

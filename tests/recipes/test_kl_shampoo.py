@@ -81,7 +81,7 @@ def test_bases_stay_orthogonal_under_gradients_of_rank_one():
     step = lambda state, column: tx.update(rows * column, state, zeros)[::-1]
     state, updates = jax.lax.scan(step, tx.init(zeros), columns)
     assert_allclose(np.sqrt((updates**2).mean(axis=(1, 2))), 0.2, 0.01)
-    (basis,) = np.float64(state["blocks"]["48x64_float32"]["bases"]["right"])
+    (basis,) = np.float64(state["blocks"]["/"]["bases"]["right"])
     assert_allclose(basis.T @ basis, np.eye(64), atol=1e-5)
 
 

@@ -201,7 +201,7 @@ def test_the_searchs_record_is_for_one_loss_alone():
     loss = lambda power: lambda p: ((p - 1) ** power * jnp.array([1.0, 3.0])).sum()
     tx, params = gx.lbfgs(), jnp.array([3.0, 4.0])
     update, state = tx.update(jax.grad(loss(2))(params), tx.init(params), params, value_fn=loss(2))
-    params = state["search"]["point"][0]
+    params = state["search"]["point"]["/"]
     state["search"]["value"] = jnp.float32(123)
     values = [gx.value_and_grad_from_state(loss(n))(params, state=state)[0] for n in (2, 4)]
     assert_allclose(values, [123, 60.44], 1e-4)
