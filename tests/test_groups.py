@@ -123,3 +123,5 @@ def test_a_second_rate_and_an_uncalled_factory_are_refused():
         gx.chain(gx.groups({"a": gx.sgd(1), "*": gx.identity()}), gx.sgd(1))
     with pytest.raises(TypeError, match="call it"):
         gx.groups({"*": gx.freeze})
+    with pytest.raises(ValueError, match="frozen or not"):
+        gx.minimize(jnp.square, 1.0, method=gx.groups({"*": gx.freeze()}))

@@ -114,6 +114,11 @@ def _call(
         raise TypeError(f"the first argument must be a function of the parameters, not {fun!r}")
     if isinstance(method, str):
         raise TypeError(f"method must be a transformation such as gradtx.lbfgs(), not {method!r}")
+    if method is not None and any(rule.freezes for rule in rule_of(method).walk()):
+        raise ValueError(
+            "a solver's last steps move every parameter, frozen or not: let the loss close over "
+            "those that must stay, or give them equal bounds"
+        )
     if options.history not in (False, True, "params"):
         raise ValueError(f'history must be False, True or "params", not {options.history!r}')
     options = options._replace(max_steps=_STEPS.check("max_steps", options.max_steps))
