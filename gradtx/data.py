@@ -30,8 +30,15 @@ def _on_device(tree: Tree) -> bool:
     return all(issubclass(kind, jax.Array) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
+def is_column(node: Any) -> bool:
+    """Whether it is a pandas or Polars series of numbers."""
+    return (
+        hasattr(node, "to_numpy") and np.ndim(node) == 1 and np.asarray(node).dtype.kind in "biufc"
+    )
+
+
 def _as_array(x: Any) -> Any:
-    x = np.asarray(x) if type(x) is list else x
+    x = np.asarray(x) if type(x) is list or is_column(x) else x
     if np.ma.is_masked(x):
         raise ValueError("the data have masked entries, which JAX would use: drop or fill them")
     x = x.data if isinstance(x, np.ma.MaskedArray) else x
@@ -70,7 +77,7 @@ def as_start(params: Tree) -> Tree:
         return params
 
     def convert(node: Any) -> Any:
-        if is_typed_array(node) or type(node) is int:
+        if is_typed_array(node) or is_column(node) or type(node) is int:
             return 1.0 * np.asarray(node)
         if type(node) is dict:
             return {key: convert(value) for key, value in node.items()}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.arrays.dtypes import cast
+from gradtx.arrays.loops import varying_with
 from gradtx.arrays.numerics import all_finite
 from gradtx.core.leaves import Layout
 from gradtx.curvature.operator import hessian_matrix, hessian_product, scalar_loss
@@ -117,7 +118,9 @@ class Query:
         self, fun: Callable, params: Tree, args: tuple, batch_size: int | None, key: Any
     ) -> None:
         self.fun, self.args, self.batch_size, self.key = fun, as_arrays(args), batch_size, key
-        self.layout = Layout(as_start(params))
+        given = Layout(as_start(params))
+        loss = lambda leaves: fun(given.place(leaves, given.leaves), *self.args)
+        self.layout = Layout(given.place(varying_with(loss, given.trainable), given.leaves))
 
     def leaves(self, tree: Tree, what: str) -> Leaves:
         """Those of a tree like the parameters, such as a direction."""

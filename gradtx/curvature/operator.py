@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.dtypes import cast
 from gradtx.core.leaves import Layout
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
@@ -47,22 +48,55 @@ def hessian_product(loss: Loss, x: Vector) -> Product:
     return jax.linearize(gradient, x)[1]
 
 
-def hessian_product_or_estimate(loss: Loss, x: Vector, project: Product) -> Product:
-    """The same, but by differences of gradients for a loss that JAX can differentiate only once.
+def _is_adjoint_of_a_loop(loss: Loss, x: Vector) -> bool:
+    """Such as an ODE solver's, which would take very long to differentiate again, if it can be."""
+    names = {equation.primitive.name for equation in equations(jax.make_jaxpr(loss)(x))}
+    return "while" in names and any("custom_vjp" in name for name in names)
 
-    `project` moves a point to where the loss may be evaluated.
-    """
-    try:
-        return hessian_product(loss, x)
-    except _NO_DERIVATIVE:
-        gradient = jax.grad(loss)
+
+def has_forward_hessian(loss: Loss, x: Vector) -> bool:
+    """Whether forward mode can differentiate the gradient."""
+    if _is_adjoint_of_a_loop(loss, x) or _reverse_only(gradient := jax.jit(jax.grad(loss)), x):
+        return False
+    with contextlib.suppress(*_NO_DERIVATIVE):
+        jax.eval_shape(lambda x: jax.jvp(gradient, [x], [x]), x)
+        return True
+    return False
+
+
+def hessian_at(loss: Loss, x: Vector, project: Product) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The loss, its gradient as one array and its dense Hessian, from one trace if that can be."""
+    loss = jax.jit(loss)
+    if not _is_adjoint_of_a_loop(loss, x):
+        with contextlib.suppress(*_NO_DERIVATIVE):
+            both, jacobian = jacobian_matrix(
+                lambda x: jax.tree.leaves(jax.value_and_grad(loss)(x)), x
+            )
+            return both[0], both[1:], jacobian[1:]
+    value, gradient = jax.value_and_grad(loss)(x)
+    return value, v.ravel(gradient), v.dense(by_differences(jax.grad(loss), x, project), x)
+
+
+def hessian_product_or_estimate(loss: Loss, x: Vector, project: Product) -> Product:
+    """`hessian_product`, or differences for a loss that JAX can differentiate only once."""
+    if not _is_adjoint_of_a_loop(loss, x):
+        with contextlib.suppress(*_NO_DERIVATIVE):
+            jax.eval_shape(product := hessian_product(loss, x), x)
+            return product
+    return by_differences(jax.grad(loss), x, project)
+
+
+def by_differences(fn: Product, x: Vector, project: Product) -> Product:
+    """The derivative of `fn` along a vector. `project` moves a point to where it is defined."""
 
     def product(u: Vector) -> Vector:
         relative = v.peak(v.each(lambda a, b: a / jnp.maximum(abs(b), 1e-2), u, x))
         h = v.epsilon(*x) ** (1 / 3) / v.nonzero(relative)
         behind = project(v.add_scaled(project(v.add_scaled(x, h, u)), -2 * h, u))
         ahead = project(v.add_scaled(behind, 2 * h, u))
-        return v.scaled(0.5 / h, v.difference(gradient(ahead), gradient(behind)))
+        # In a loop, so that `fn` is compiled once.
+        ends = jax.lax.map(fn, v.each(lambda *both: jnp.stack(both), ahead, behind))
+        return [(end[0] - end[1]) * cast(0.5 / h, end.dtype) for end in ends]
 
     return product
 
@@ -89,6 +123,16 @@ def jacobian_products(fn: Callable[[Vector], Vector], x: Vector) -> tuple[Vector
         return out, lambda u: push(u)[0], lambda w: pull(w)[0]
     out, forward = jax.linearize(fn, x)
     return out, forward, lambda w: jax.linear_transpose(forward, x)(w)[0]
+
+
+def jacobian_matrix(fn: Callable[[Vector], Vector], x: Vector) -> tuple[jax.Array, jax.Array]:
+    """`fn(x)` as one array, and its Jacobian, in whichever mode works and takes fewer passes."""
+    flat = jax.jit(lambda x: [cast(v.ravel(fn(x)), v.dtype_of(x))])
+    if _reverse_only(flat, x) or v.size(jax.eval_shape(flat, x)) < v.size(x):
+        out, pull = jax.vjp(flat, x)
+        return out[0], v.dense(lambda w: pull(w)[0], out)
+    out, push = jax.linearize(flat, x)
+    return out[0], v.dense(push, x).T
 
 
 def gauss_newton(outputs: Callable, loss: Callable | None = None) -> Callable:

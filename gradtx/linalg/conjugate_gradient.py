@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.loops import while_loop
 from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Vector
@@ -91,7 +92,7 @@ def conjugate_gradient(
         v.zeros_like(gradient), zero, zero, jnp.array(True), jnp.array(False), size == 0, direction
     )
     first = _Iterate(start, residual, direction, size, zero, size, jnp.int32(0))
-    end = jax.lax.while_loop(unfinished, advance, first).solution
+    end = while_loop(unfinished, advance, first).solution
     return end._replace(
         step=v.scaled(unit, end.step), length=unit * end.length, decrease=unit * end.decrease * unit
     )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.arrays.dtypes import zero_stack
+from gradtx.arrays.loops import while_loop
 from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Vector
@@ -87,7 +88,7 @@ def top_eigenpair(
 
     def cycle(k: _Krylov) -> _Krylov:
         """Fill the basis, then start it again from the best vectors in it."""
-        k = jax.lax.while_loop(lambda k: unfinished(k) & (k.filled < width), extend, k)
+        k = while_loop(lambda k: unfinished(k) & (k.filled < width), extend, k)
         best = jnp.pad(k.rotation[:, ::-1][:, :kept].T, ((0, 1), (0, 1))).at[kept, width].set(1)
         basis = v.each(
             lambda old, new: old.at[: kept + 1].set(new), k.basis, v.expand(best, k.basis)
@@ -99,7 +100,7 @@ def top_eigenpair(
     basis, none = [zero_stack(leaf, width + 1) for leaf in start], jnp.int32(0)
     basis = _with_row(basis, 0, unit(start))
     first = _Krylov(basis, square, none, square[0], square, square[0, 0], none > 0, none)
-    end = jax.lax.while_loop(unfinished, cycle, first)
+    end = while_loop(unfinished, cycle, first)
     vector = [stack[0] for stack in end.basis]
     return Eigenpair(end.values[-1], end.error, end.converged, end.products, vector)
 
@@ -118,7 +119,7 @@ def quadrature(product: Product, start: Vector, steps: int) -> tuple[jax.Array, 
         beta = jnp.where(size > 16 * eps * (abs(alpha) + beta), size, 0)
         return (current, v.scaled(jnp.where(beta > 0, 1 / beta, 0), rest), beta), (alpha, beta)
 
-    first = v.zeros_like(start), unit(start), jnp.zeros((), v.dtype_of(start))
+    first = v.zeros_like(start), unit(start), jnp.zeros_like(norm(start))
     alphas: jax.Array
     betas: jax.Array
     alphas, betas = jax.lax.scan(advance, first, length=steps)[1]

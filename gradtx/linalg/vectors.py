@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.arrays.dtypes import cast, wide, widen
+from gradtx.arrays.loops import varying_as, while_loop
 from gradtx.arrays.numerics import all_zero, combine, hash_bits, positions
 from gradtx.arrays.numerics import nonzero as nonzero
 from gradtx.arrays.placement import is_split, replicated, split_like
@@ -154,7 +155,7 @@ def select(condition: jax.Array, a: Any, b: Any) -> Any:
 def when(condition: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """Like `lax.cond`, but under `vmap` it still costs nothing if no member needs it."""
     body = lambda _: (jnp.array(False), compute())
-    return jax.lax.while_loop(lambda carry: carry[0], body, (condition, otherwise))[1]
+    return while_loop(lambda carry: carry[0], body, (condition, otherwise))[1]
 
 
 def project(stacks: Leaves, x: Vector) -> jax.Array:
@@ -197,7 +198,7 @@ def ravel(x: Vector) -> jax.Array:
 def unravel(flat: jax.Array, like: Vector) -> Vector:
     parts = jnp.split(flat, np.cumsum([math.prod(leaf.shape) for leaf in like[:-1]], dtype=int))
     return [
-        split_like(cast(p.reshape(leaf.shape), leaf.dtype), leaf)
+        varying_as(split_like(cast(p.reshape(leaf.shape), leaf.dtype), leaf), leaf)
         for p, leaf in zip(parts, like, strict=False)
     ]
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.arrays.dtypes import storage, widen
+from gradtx.arrays.loops import while_loop
 from gradtx.arrays.placement import device_count, shard, with_auto_axes
 from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout
@@ -33,7 +34,7 @@ def if_due(refresh: Callable, due: jax.Array, state: Tree) -> Tree:
 def _if_due(refresh: Callable, due: jax.Array, state: Tree) -> Tree:
     # `lax.cond` would copy the state, and under `vmap` always refresh.
     once = lambda carry: (jnp.array(False), refresh(carry[1]))
-    return jax.lax.while_loop(lambda carry: carry[0], once, (due, state))[1]
+    return while_loop(lambda carry: carry[0], once, (due, state))[1]
 
 
 @_if_due.defjvp

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.loops import while_loop
 from gradtx.core.algebra import chain
 from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Kind, Rule
@@ -90,7 +91,7 @@ class Accelerated(Search):
         )
         momentum = old["streak"] / (old["streak"] + 3)
         first = _Trial(start, size, momentum, jnp.array(False), jnp.int32(0), skip)
-        last = jax.lax.while_loop(lambda trial: ~trial.done, attempt, first)
+        last = while_loop(lambda trial: ~trial.done, attempt, first)
         restarted = last.overshot | (last.momentum < momentum)
         stood_still = v.equal(last.end.x, start.x)
         new = {

@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.loops import while_loop
 from gradtx.core.rule import Buffers, Context, Rule
 from gradtx.core.transformation import recipe
 from gradtx.linalg import vectors as v
@@ -104,7 +105,7 @@ class LineSearch(Search):
         zero = jnp.zeros_like(slope)
         near, far = _Trial(zero, start.value, slope), _Trial(zero + jnp.inf, zero, zero)
         first = _Bracket(start, near, far, zero + 1, jnp.int32(0), skip | ~(slope < 0))
-        end = jax.lax.while_loop(lambda bracket: ~bracket.done, try_stride, first)
+        end = while_loop(lambda bracket: ~bracket.done, try_stride, first)
         return end.best, end.evaluations, {}
 
 

@@ -1,11 +1,12 @@
 """Quadratic models of the loss, and their minima within a radius."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.loops import while_loop
 from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
@@ -28,9 +29,6 @@ class Model(Protocol):
 
     def propose(self, radius: jax.Array) -> Proposal:
         """The best step within `radius`. An infinite radius leaves the length to the model."""
-
-    def least_curvature(self) -> tuple[Vector, jax.Array]:
-        """A direction of least curvature, and whether the model is singular along it."""
 
 
 class Curvature(NamedTuple):
@@ -73,7 +71,7 @@ class Spectral(NamedTuple):
         newton = -slopes / shifted
         start = jnp.zeros_like(radius), newton, norm([newton]), 0
         too_long = lambda carry: (carry[2] > 1.05 * radius) & (carry[3] < 30)
-        damping, step, length, _ = jax.lax.while_loop(too_long, shorten, start)
+        damping, step, length, _ = while_loop(too_long, shorten, start)
 
         def solve(b: Vector) -> Vector:
             along = matmul(v.ravel(b), self.basis) / (shifted + damping)
@@ -91,21 +89,13 @@ class Spectral(NamedTuple):
             solve,
         )
 
-    def least_curvature(self) -> tuple[Vector, jax.Array]:
-        # Scaling hides an entry whose own curvature is nearly zero. Inverse iteration finds it.
-        pull = v.ravel(v.pseudorandom(self.point.x)) / jnp.maximum(abs(v.ravel(self.point.x)), 1)
-        basis, values = self.basis / abs(self.basis).max(), self.eigenvalues
-        yielding = matmul(basis, matmul(pull, basis) / jnp.maximum(values, self.floor))
-        direction = jnp.where(values[0] < -16 * self.floor, basis[:, 0], yielding)
-        return v.unravel(direction, self.point.x), values[0] < 16 * self.floor
-
 
 def _usable_scale(scale: jax.Array, x: jax.Array, gradient: jax.Array) -> jax.Array:
     """Where there is no curvature, the scale at which the slope would matter."""
     return v.nonzero(scale, v.nonzero(jnp.sqrt(abs(gradient)) / jnp.sqrt(jnp.maximum(abs(x), 1))))
 
 
-def dense_hessian(point: Point, hessian: jax.Array) -> Curvature:
+def dense_hessian(point: Point, hessian: jax.Array, unscaled: Any = False) -> Curvature:
     """Scales the Hessian to a unit diagonal, so that badly scaled problems resolve in float32."""
     gradient = v.ravel(point.gradient)
     # An entry with no finite curvature, such as that of |x|**1.5 at 0, is treated as having none.
@@ -114,6 +104,7 @@ def dense_hessian(point: Point, hessian: jax.Array) -> Curvature:
     scale = _usable_scale(jnp.sqrt(abs(jnp.diag(hessian))), v.ravel(point.x), gradient)
     # A tiny diagonal entry must not blow up the rest of its row.
     scale *= jnp.sqrt(jnp.maximum(abs(hessian / scale / scale[:, None]).max(axis=1), 1))
+    scale = jnp.where(unscaled, 1, scale)
 
     def model(free: Vector | None) -> Model:
         weight = 1 / scale if free is None else v.ravel(free) / scale
@@ -131,18 +122,10 @@ def dense_hessian(point: Point, hessian: jax.Array) -> Curvature:
 
 
 def dense_jacobian(
-    point: Point, residuals: Vector, push: Product, rescale: Callable[[jax.Array], jax.Array]
+    point: Point, factor: jax.Array, target: jax.Array, scale: jax.Array
 ) -> Curvature:
-    """The Gauss-Newton model, from the Jacobian itself: `JᵀJ` would lose half the digits.
-
-    `rescale` turns the norms of the Jacobian's columns into the entries' units.
-    """
-    columns = v.dense(push, point.x)
-    scale, n = v.nonzero(rescale(jax.vmap(lambda column: norm([column]))(columns))), len(columns)
-    factor, target = (columns / scale[:, None]).T, v.ravel(residuals)
-    if len(target) > n:
-        triangle = jnp.linalg.qr(jnp.column_stack([factor, target]), mode="r")
-        factor, target = triangle[:n, :n], triangle[:n, n]
+    """The model of `|factor @ step + target|² / 2`. Forming `JᵀJ` would lose half the digits."""
+    factor = factor / scale
 
     def model(free: Vector | None) -> Model:
         mask = jnp.ones_like(scale) if free is None else v.ravel(free)
@@ -175,12 +158,13 @@ class Krylov(NamedTuple):
         remaining = jnp.where(found.interior, found.decrease, jnp.inf)
         return Proposal(found.step, found.length, found.decrease, remaining, found.curves_down)
 
-    def least_curvature(self) -> tuple[Vector, jax.Array]:
+    def least_curvature(self) -> Vector:
         # Solving for an arbitrary vector brings out the least curvature, and stops at any below 0.
+        limit = min(2 * v.size(self.gradient) + 10, 2000)
         found = conjugate_gradient(
-            self.product, self.arbitrary, 1e-4, 30, jnp.inf, self.precondition
+            self.product, self.arbitrary, 1e-4, limit, jnp.inf, self.precondition
         )
-        return v.select(found.interior, found.step, found.direction), ~found.interior
+        return v.select(found.interior, found.step, found.direction)
 
 
 def matrix_free(

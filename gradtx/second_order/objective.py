@@ -43,14 +43,41 @@ def problem_of(context: Context) -> Problem:
     return getattr(context.extras.get("value_fn"), "problem", Problem())
 
 
-class Objective:
+class Domain:
+    """Where the parameters may lie, and how finely a loss on them is resolved."""
+
+    def __init__(self, bounds: tuple[Vector, Vector] | None, eps: float, dtype: Any) -> None:
+        self.bounds, self.eps, self.dtype = bounds, eps, dtype
+
+    def resolution(self, value: jax.Array) -> jax.Array:
+        """The smallest change that the loss can show, were it computed without error."""
+        return self.eps * abs(value) + jnp.finfo(self.dtype).tiny
+
+    def project(self, x: Vector) -> Vector:
+        # `jnp.clip` would halve the derivative on a bound.
+        clip = lambda a, lower, upper: jnp.where(a < lower, lower, jnp.where(a > upper, upper, a))
+        return v.each(clip, x, *self.bounds) if self.bounds else x
+
+    def move(self, x: Vector, step: Vector) -> Vector:
+        """Where the parameters land after `step`."""
+        return self.project(v.add_scaled(x, 1, step))
+
+    def free_entries(self, point: Point) -> Vector | None:
+        """The 0/1 mask of entries that no bound holds against the gradient, if there are bounds."""
+        return self.bounds and unblocked(point.x, v.scaled(-1, point.gradient), self.bounds)
+
+    def projected_gradient(self, point: Point) -> Vector:
+        return v.masked(point.gradient, self.free_entries(point))
+
+
+class Objective(Domain):
     """A loss on real vectors, from `fun` of the trainable leaves, with its bounds if it has any."""
 
     def __init__(self, space: Space, fun: Callable[[Leaves], Any], problem: Problem) -> None:
-        self.space, self.fun, self.args, self.bounds = space, fun, problem.args, problem.bounds
-        self.dtype = v.dtype_of(space.point)
+        self.space, self.fun, self.args = space, fun, problem.args
         self._loss: Loss = jax.jit(lambda x: scalar_loss(fun(space.join(x))))
-        self.eps = v.epsilon(*space.point, jax.eval_shape(self._loss, space.point))
+        eps = v.epsilon(*space.point, jax.eval_shape(self._loss, space.point))
+        super().__init__(problem.bounds, eps, v.dtype_of(space.point))
         self._value_and_grad = jax.jit(jax.value_and_grad(self.loss))
 
     def loss(self, x: Vector) -> jax.Array:
@@ -65,17 +92,8 @@ class Objective:
     def hessian_matrix(self, x: Vector) -> jax.Array:
         return hessian_matrix(self.loss, x, lambda: self.hessian(x))
 
-    def resolution(self, value: jax.Array) -> jax.Array:
-        """The smallest change that the loss can show, were it computed without error."""
-        return self.eps * abs(value) + jnp.finfo(self.dtype).tiny
-
-    def project(self, x: Vector) -> Vector:
-        # `jnp.clip` would halve the derivative on a bound.
-        clip = lambda a, lower, upper: jnp.where(a < lower, lower, jnp.where(a > upper, upper, a))
-        return v.each(clip, x, *self.bounds) if self.bounds else x
-
     def move(self, x: Vector, step: Vector) -> Vector:
-        """Where the parameters land after `step`: rounded as when applied, and in bounds."""
+        """Rounded too, as it will be when the step is applied."""
         landed = v.each(lambda a, b: a + (a + b - a), x, step)
         leaves = self.space.layout.trainable
         if any(map(is_narrow, leaves)):
@@ -84,13 +102,6 @@ class Objective:
                 [round_to(a, b.dtype) if is_narrow(b) else a for a, b in pairs]
             )
         return self.project(landed)
-
-    def free_entries(self, point: Point) -> Vector | None:
-        """The 0/1 mask of entries that no bound holds against the gradient, if there are bounds."""
-        return self.bounds and unblocked(point.x, v.scaled(-1, point.gradient), self.bounds)
-
-    def projected_gradient(self, point: Point) -> Vector:
-        return v.masked(point.gradient, self.free_entries(point))
 
 
 def unblocked(x: Vector, direction: Vector, bounds: tuple[Vector, Vector]) -> Vector:

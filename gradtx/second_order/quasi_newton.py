@@ -218,6 +218,10 @@ class Dense(QuasiNewton):
         hy = jnp.where(learned, growth * matmul(h, y), memory["scale"] * y)
         u = jnp.where(usable, s / sy, 0)
         w = jnp.where(usable, (sy + v.dot([y], [hy])) / 2 * u - hy, 0)
+        # On a loss that flattens out for ever the estimate would overflow, so it starts afresh.
+        fits = jnp.isfinite(4 * (learned * growth * jnp.diag(h).max() + v.peak([u]) * v.peak([w])))
+        u, w = jnp.where(fits, u, 0), jnp.where(fits, w, 0)
+        learned, usable = learned & fits, usable & fits
         h = jnp.where(learned, growth * h, memory["scale"] * jnp.eye(len(g), dtype=h.dtype))
         h = h + (jnp.outer(u, w) + jnp.outer(w, u))
 

@@ -1,122 +1,140 @@
 """One step of a trust-region method, on any quadratic model."""
 
-from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from gradtx.arrays.loops import while_loop
 from gradtx.core.buffers import Shared
 from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers, Context, Declared, Kind
 from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import Vector
+from gradtx.linalg.vectors import Product, Vector
 from gradtx.second_order.models import Curvature, Model, Proposal
-from gradtx.second_order.objective import Objective, Point, unblocked
+from gradtx.second_order.objective import Domain, Objective, Point, unblocked
 from gradtx.second_order.search import IGNORES_INPUT, Search
-from gradtx.settings import Leaves
+from gradtx.settings import Leaves, Scalar
 
 
-class Outcome(NamedTuple):
-    point: Point
-    radius: jax.Array  # For the next step. Infinite after a failure, so that it starts afresh.
-    remaining: jax.Array  # The least decrease that the model proved to be all there is.
-    curves_down: jax.Array
-    first_step: Vector  # The longest that was tried.
+class Trial(NamedTuple):
+    """A point to try, and the decrease that the model has `promised` there."""
+
+    x: Vector
+    promised: jax.Array
+    proposal: Proposal  # Before any bound has cut it short.
+
+
+class Verdict(NamedTuple):
+    accepted: jax.Array
+    exhausted: jax.Array  # No shorter step could show a gain.
+    radius: jax.Array
     free: Vector | None
+
+
+def next_trial(domain: Domain, start: Point, curvature: Curvature, proposal: Proposal) -> Trial:
+    step, promised = proposal.step, proposal.decrease
+    if domain.bounds:
+        step, promised = _within_bounds(domain, start, curvature, proposal)
+    return Trial(domain.move(start.x, step), promised, proposal._replace(solve=None))
+
+
+def is_poor(start: Point, trial: Trial, point: Point, resolution: jax.Array) -> jax.Array:
+    """Whether a step fell so far short of its promise that it is worth a correction."""
+    gained = start.value - point.value
+    return point.finite & (gained < 0.75 * trial.promised) & (trial.promised > 1e3 * resolution)
+
+
+def corrected(
+    domain: Domain, start: Point, curvature: Curvature, solve: Product, point: Point
+) -> Vector:
+    """A straight step climbs the wall of a curved valley. This steps back down from there."""
+    expected = v.add_scaled(start.gradient, 1, curvature.product(v.difference(point.x, start.x)))
+    return domain.move(point.x, solve(v.difference(expected, point.gradient)))
+
+
+def assess(
+    domain: Domain,
+    start: Point,
+    trial: Trial,
+    point: Point,
+    old: Verdict,
+    resolution: jax.Array,
+    slack: Scalar = 0.0,
+) -> Verdict:
+    """Whether to take a step, which may raise the loss by `slack`, and the next one's limits."""
+    proposal, promised = trial.proposal, trial.promised
+    # Where rounding hides the change in value, the gradients at both ends still tell it.
+    gained, moved = start.value - point.value, v.difference(point.x, start.x)
+    by_slope = -v.dot(v.each(lambda a, b: a / 2 + b / 2, start.gradient, point.gradient), moved)
+    hidden = (gained == 0) | (jnp.maximum(abs(gained), promised) <= 4 * resolution)
+    agreement = jnp.where(hidden, by_slope, gained) / promised
+    agreement = jnp.where(point.finite & (promised > 0), agreement, -jnp.inf)
+    accepted = (agreement > 1e-4) & (gained >= -slack)
+
+    kept = jnp.where(jnp.isinf(old.radius), proposal.length, old.radius)
+    # What bounds cut off counts against the radius. A shorter step turns toward the gradient.
+    merit = agreement * promised / proposal.decrease if domain.bounds else agreement
+    radius = jnp.where(merit > 0.75, jnp.maximum(kept, 2 * proposal.length), kept)
+    radius = jnp.where(accepted & (merit > 0.25), radius, proposal.length / 4)
+    exhausted = v.equal(point.x, start.x) | ~(proposal.decrease > resolution / 100)
+    exhausted |= hidden & (agreement > 0.25)
+    if not (domain.bounds and old.free):
+        return Verdict(accepted, exhausted, radius, None)
+
+    # The step may push against a bound that the gradient does not. Fix those entries too.
+    free = v.masked(old.free, unblocked(start.x, proposal.step, domain.bounds))
+    is_good = accepted & (agreement > 0.75) & (promised > proposal.decrease / 2)
+    retry = ~v.equal(free, old.free) & ~is_good
+    return Verdict(
+        accepted & ~retry, exhausted & ~retry, jnp.where(retry, old.radius, radius), free
+    )
+
+
+class _Attempts(NamedTuple):
+    point: Point
+    verdict: Verdict
     evaluations: jax.Array
-    done: jax.Array
+
+    @property
+    def done(self) -> jax.Array:
+        return self.verdict.accepted | self.verdict.exhausted | (self.evaluations >= 200)
 
 
-def trust_step(
+def _trust_step(
     objective: Objective, start: Point, curvature: Curvature, radius: jax.Array, skip: jax.Array
-) -> tuple[Outcome, Callable[[], Model]]:
-    """Shrink the radius until the loss follows the model, or until only rounding is left.
-
-    The second result makes the model on the entries that are free at the end.
-    """
+) -> _Attempts:
+    """Shrink the radius until the loss follows the model, or until only rounding is left."""
     resolution = objective.resolution(start.value)
 
-    def attempt(model: Model, old: Outcome) -> Outcome:
-        proposal = model.propose(old.radius)
-        step, promised = proposal.step, proposal.decrease
-        if objective.bounds:
-            step, promised = _within_bounds(objective, start, curvature, proposal)
-        point = objective.at(objective.move(start.x, step))
-        poor = point.finite & (start.value - point.value < 0.75 * promised)
-        poor &= (promised > 1e3 * resolution) & (proposal.solve is not None)
-        if proposal.solve:
-            point = v.when(
-                poor, lambda: _corrected(objective, start, curvature, proposal, point), point
-            )
-
-        # Where rounding hides the change in value, the gradients at both ends still tell it.
-        gained, moved = start.value - point.value, v.difference(point.x, start.x)
-        by_slope = -v.dot(v.each(lambda a, b: a / 2 + b / 2, start.gradient, point.gradient), moved)
-        hidden = (gained == 0) | (jnp.maximum(abs(gained), promised) <= 4 * resolution)
-        agreement = jnp.where(hidden, by_slope, gained) / promised
-        agreement = jnp.where(point.finite & (promised > 0), agreement, -jnp.inf)
-        accepted = (agreement > 1e-4) & (gained >= 0)
-
-        length = proposal.length
-        kept = jnp.where(jnp.isinf(old.radius), length, old.radius)
-        # What bounds cut off counts against the radius. A shorter step turns toward the gradient.
-        merit = agreement * promised / proposal.decrease if objective.bounds else agreement
-        radius = jnp.where(merit > 0.75, jnp.maximum(kept, 2 * length), kept)
-        radius = jnp.where(accepted & (merit > 0.25), radius, length / 4)
-        exhausted = v.equal(point.x, start.x) | ~(proposal.decrease > resolution / 100)
-        exhausted |= hidden & (agreement > 0.25)
-
-        free = old.free
-        if objective.bounds and old.free:
-            # The step may push against a bound that the gradient does not. Fix those entries too.
-            free = v.masked(old.free, unblocked(start.x, proposal.step, objective.bounds))
-            retry = ~v.equal(free, old.free) & ~(
-                accepted & (agreement > 0.75) & (promised > proposal.decrease / 2)
-            )
-            accepted, exhausted = accepted & ~retry, exhausted & ~retry
-            radius = jnp.where(retry, old.radius, radius)
-        done = accepted | exhausted | (old.evaluations >= 200)
-        return Outcome(
-            v.select(accepted, point, start),
-            jnp.where(done & ~accepted, jnp.inf, radius),
-            jnp.where(jnp.isinf(old.remaining), proposal.remaining, old.remaining),
-            proposal.curves_down,
-            v.select(old.evaluations == 0, step, old.first_step),
-            free,
-            old.evaluations + 1 + poor,
-            done,
+    def attempt(model: Model, old: _Attempts) -> _Attempts:
+        proposal = model.propose(old.verdict.radius)
+        trial = next_trial(objective, start, curvature, proposal)
+        first = point = objective.at(trial.x)
+        poor = is_poor(start, trial, first, resolution) & (proposal.solve is not None)
+        if solve := proposal.solve:
+            again = lambda: objective.at(corrected(objective, start, curvature, solve, first))
+            other = v.when(poor, again, first)
+            point = v.select(other.finite & (other.value < first.value), other, first)
+        verdict = assess(objective, start, trial, point, old.verdict, resolution)
+        return _Attempts(
+            v.select(verdict.accepted, point, start), verdict, old.evaluations + 1 + poor
         )
 
-    def on_one_model(model: Model, first: Outcome) -> Outcome:
-        going = lambda new: ~new.done & v.equal(new.free or [], first.free or [])
-        return jax.lax.while_loop(going, lambda old: attempt(model, old), first)
+    def on_one_model(first: _Attempts) -> _Attempts:
+        model, free = curvature.model(first.verdict.free), first.verdict.free
+        going = lambda new: ~new.done & v.equal(new.verdict.free or [], free or [])
+        return while_loop(going, lambda old: attempt(model, old), first)
 
-    unknown, free = jnp.full_like(radius, jnp.inf), objective.free_entries(start)
-    first = Outcome(
-        start, radius, unknown, jnp.array(False), v.zeros_like(start.x), free, jnp.int32(0), skip
-    )
+    untried = Verdict(jnp.array(False), skip, radius, objective.free_entries(start))
+    first = _Attempts(start, untried, jnp.int32(0))
     if not objective.bounds:
-        model = curvature.model(None)
-        return on_one_model(model, first), lambda: model
-    again = lambda old: on_one_model(curvature.model(old.free), old)
-    outcome = jax.lax.while_loop(lambda outcome: ~outcome.done, again, first)
-    return outcome, lambda: curvature.model(objective.free_entries(outcome.point))
-
-
-def _corrected(
-    objective: Objective, start: Point, curvature: Curvature, proposal: Proposal, point: Point
-) -> Point:
-    """A straight step climbs the wall of a curved valley. Step back down, if that is lower."""
-    assert proposal.solve
-    expected = v.add_scaled(start.gradient, 1, curvature.product(v.difference(point.x, start.x)))
-    back = proposal.solve(v.difference(expected, point.gradient))
-    other = objective.at(objective.move(point.x, back))
-    return v.select(other.finite & (other.value < point.value), other, point)
+        return on_one_model(first)
+    return while_loop(lambda attempts: ~attempts.done, on_one_model, first)
 
 
 def _within_bounds(
-    objective: Objective, start: Point, curvature: Curvature, proposal: Proposal
+    objective: Domain, start: Point, curvature: Curvature, proposal: Proposal
 ) -> tuple[Vector, jax.Array]:
     """The step cut at the first bound or bent along more of them, whichever the model prefers."""
     x, step = start.x, proposal.step
@@ -150,9 +168,6 @@ class TrustRegion(Search):
         """The curvature at `start`, which is not used if the step is skipped, and new buffers."""
         raise NotImplementedError
 
-    def first_radius(self, start: Point, curvature: Curvature) -> jax.Array:
-        return jnp.full_like(start.value, jnp.inf)
-
     def search(
         self,
         inputs: Leaves,
@@ -165,8 +180,9 @@ class TrustRegion(Search):
         if not start.x:
             return start, jnp.int32(0), {}
         curvature, changed = self.curvature(buffers, objective, start, skip)
-        radius = jnp.where(
-            context.count == 0, self.first_radius(start, curvature), buffers["radius"]
+        point, verdict, evaluations = _trust_step(
+            objective, start, curvature, buffers["radius"], skip
         )
-        outcome, _ = trust_step(objective, start, curvature, radius, skip)
-        return outcome.point, outcome.evaluations, changed | {"radius": outcome.radius}
+        # After a failure, the next step starts afresh.
+        radius = jnp.where(verdict.accepted | skip, verdict.radius, jnp.inf)
+        return point, evaluations, changed | {"radius": radius}

@@ -1,150 +1,267 @@
-"""Decides whether a point where Newton's method has stopped is a minimum."""
+"""The test of convergence: along every principal axis, the loss rises on both sides.
 
-from collections.abc import Callable
+Each side of each axis is searched for the distance at which the loss stands clear of its noise.
+Arrays with two leading axes run over the two sides, and over the principal axes.
+"""
+
+import enum
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import Vector
-from gradtx.second_order.models import Curvature, Model
-from gradtx.second_order.objective import Objective, Point
-from gradtx.second_order.trust_region import Outcome
-from gradtx.solvers.result import CONVERGED, RUNNING, SEARCH_FAILED, UNBOUNDED
+from gradtx.linalg.vectors import matmul
+from gradtx.solvers import noise
+from gradtx.solvers.frame import Frame, Probes
+from gradtx.solvers.result import CONVERGED, PLATEAU, RUNNING, SEARCH_FAILED
 
-# Each probe moves by a multiple of: a few ulps, the flattest direction, and the Newton step.
-_PROBES = [(1, 0, 0), (-3, 0, 0), (8, 0, 0)] + [(0, t, 0) for t in (1e-2, -1e-2, 1e-4, -1e-4)]
-_PROBES += [(0, 0, 1)]
-# A loss that cancels large terms is a staircase, whose treads may be far wider than an ulp. These
-# look for it, if the others leave the promised decrease unexplained.
-_LONGER = [(0, 0, t) for t in (1e-2, -1e-2, 7e-3, -4e-3)]
+_CLEAR = 8  # A change stands clear of the noise at so many times that, which is the margin.
+_AIM, _NEAR = 6, 96  # The search aims at a rise of so many margins, and accepts up to so many.
+_MOST_ROUNDS, _ROUNDS_ONCE_LOWER = 60, 8
 
 
-class Convergence(NamedTuple):
-    status: jax.Array  # RUNNING if a probe found a lower point.
-    point: Point
-    noise: jax.Array  # The change in the loss that rounding can account for.
-    degenerate: jax.Array  # A plateau or valley, and the loss is not yet zero.
-    evaluations: jax.Array
+class Side(enum.IntEnum):
+    SEARCHING = enum.auto()
+    RISES = enum.auto()
+    FLAT = enum.auto()  # As far as it is sensible to look.
+    BOUNDED = enum.auto()
+    CURVES_AWAY = enum.auto()  # The floor of a valley could not be followed further.
+    UNDEFINED = enum.auto()  # The loss is not finite before it has risen.
 
 
-class _Probes(NamedTuple):
-    noise: jax.Array
-    lowest: Point
-    newton: Point
-    visits: jax.Array
+class Evaluated(NamedTuple):
+    points: jax.Array
+    values: jax.Array
+    gradients: jax.Array
 
 
-def has_diverged(objective: Objective, start: Point, point: Point) -> jax.Array:
-    """Whether the parameters have grown until the start is lost in their rounding."""
-    return v.peak(point.x) > jnp.maximum(v.peak(start.x), 1) / (100 * objective.eps)
+class Search(NamedTuple):
+    frame: Frame
+    is_zero: jax.Array  # A sum of squares that rounding cannot tell from 0.
+    reach: jax.Array
+    margin: jax.Array
+    points: jax.Array  # To evaluate next.
+    distances: jax.Array
+    below: jax.Array  # The longest distance that has not risen.
+    above: jax.Array  # The shortest that has risen too much.
+    sides: jax.Array
+    rises: jax.Array
+    secants: jax.Array  # The change that the gradient at each side's point stands for.
+    onward_rise: jax.Array
+    lowest: tuple[jax.Array, jax.Array]  # A value and its point.
+    rounds: jax.Array
+    going: jax.Array
 
 
-def runaway_status(point: Point) -> jax.Array:
-    """Why a run ended whose parameters grew without limit. A positive loss may well be bounded."""
-    return jnp.where(point.value < 0, UNBOUNDED, SEARCH_FAILED)
+class Outcome(NamedTuple):
+    status: jax.Array  # RUNNING if the run should go on from `x`.
+    x: jax.Array
+    undetermined: jax.Array
 
 
-def gradient_ratio(objective: Objective, curvature: Curvature, old: Point, new: Point) -> jax.Array:
-    """The new gradient's length over the old one's, in the entries' own units."""
-    slope = lambda at: norm(v.each(jnp.divide, objective.projected_gradient(at), curvature.scale))
-    return slope(new) / slope(old)
+def begin(frame: Frame, rounding: jax.Array, eps: float, squares: bool) -> Search:
+    """`rounding` is the least noise that the loss can have."""
+    margin, axes = _CLEAR * rounding, frame.axes
+    expected = jnp.sqrt(2 * _AIM * margin) / jnp.sqrt(abs(axes.curvatures))
+    first = jnp.minimum(expected, frame.sizes * jnp.where(axes.resolved, 1, eps**0.25))
+    distances = jnp.stack([first, first])
+    zeros = jnp.zeros_like(distances)
+    is_zero = (frame.value <= 2 * rounding) & squares
+    return Search(
+        frame=frame,
+        is_zero=is_zero,
+        reach=jnp.where(axes.resolved, jnp.maximum(frame.sizes, 1e3 * expected), frame.sizes),
+        margin=margin,
+        points=frame.points(distances, zeros[0].at[-1].set(first[-1]), zeros[0]),
+        distances=distances,
+        below=zeros,
+        above=zeros + jnp.inf,
+        sides=jnp.full(zeros.shape, Side.SEARCHING, jnp.int32),
+        rises=zeros,
+        secants=zeros,
+        onward_rise=margin + jnp.inf,
+        lowest=(frame.value, frame.x),
+        rounds=jnp.int32(0),
+        going=~is_zero | frame.can_shorten(),
+    )
 
 
-def check_convergence(
-    objective: Objective,
-    start: Point,
-    curvature: Curvature,
-    model: Callable[[], Model],
-    outcome: Outcome,
-    magnitude: Vector,
-    floor: jax.Array,
-    wanted: jax.Array,
-) -> Convergence:
-    """Compare the decrease that remains with the measured rounding error of the loss."""
-    point, eps = outcome.point, objective.eps
-    resolution = objective.resolution(point.value)
-
-    def decide() -> Convergence:
-        flattest, singular = model().least_curvature()
-        most = eps**0.5 * abs(point.value) / 4 + eps * abs(start.value - point.value)
-        found = _probe(objective, outcome, magnitude, flattest, most)
-        ulps = v.each(lambda d, x: eps * d * x, curvature.scale, point.x)
-        noise = 4 * (found.noise + resolution)
-        converged = outcome.remaining <= jnp.maximum(noise + 4 * v.dot(ulps, ulps), floor)
-        converged &= ~outcome.curves_down
-        # Down a slope with no curvature, the parameters grow until their rounding hides it.
-        ran_away = singular & has_diverged(objective, start, point)
-        status = jnp.where(
-            ran_away, runaway_status(point), jnp.where(converged, CONVERGED, SEARCH_FAILED)
-        )
-
-        # The last Newton step doubles the parameters' digits, though the loss cannot show it.
-        polished = converged & (found.newton.value <= point.value + noise)
-        polished &= gradient_ratio(objective, curvature, point, found.newton) < 1 / 2
-        final = found.newton._replace(value=jnp.minimum(found.newton.value, point.value))
-        escaped = found.lowest.value < point.value - jnp.maximum(noise, floor)
-
-        def matters(d: jax.Array, x: jax.Array, r: jax.Array) -> jax.Array:
-            return (r == 0) | (d * jnp.maximum(abs(x), r) > jnp.sqrt(noise))
-
-        flat = singular | ~v.everywhere(matters, curvature.scale, point.x, magnitude)
-        return Convergence(
-            jnp.int32(jnp.where(escaped & ~ran_away, RUNNING, status)),
-            v.select(escaped, found.lowest, v.select(polished, final, point)),
-            noise,
-            flat & (abs(point.value) > jnp.maximum(noise, eps**1.5 * (start.value - point.value))),
-            found.visits,
-        )
-
-    undecided = Convergence(jnp.int32(RUNNING), point, resolution, jnp.array(False), jnp.int32(0))
-    return v.when(wanted, decide, undecided)
+def on_valley_floors(search: Search, gradients: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The round's points back on the floor of a curved valley, and whether that changes any."""
+    moves, decreases = search.frame.way_down(Probes.of(gradients).sides)
+    matters = jnp.isfinite(decreases) & (decreases > search.margin / 4)
+    moves = jax.lax.collapse(jnp.where(matters[..., None], moves, 0), 0, 2)
+    points = search.points.at[: len(moves)].add(moves)
+    return search.frame.inside(points), matters.any() & search.going
 
 
-def _probe(
-    objective: Objective, outcome: Outcome, magnitude: Vector, flattest: Vector, most: jax.Array
-) -> _Probes:
-    """Evaluate the loss nearby, to measure its noise and to catch what a quadratic cannot see.
+def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
+    """Take in one round, as it was evaluated before and after `on_valley_floors`."""
+    frame, distances = search.frame, search.distances
+    is_lower = (floors.values < straight.values)[:, None]
+    all_points = jnp.where(is_lower, floors.points, straight.points)
+    all_values = jnp.fmin(floors.values, straight.values)
+    all_values = jnp.where(jnp.isfinite(all_values), all_values, jnp.inf)
+    points, values = Probes.of(all_points), Probes.of(all_values)
+    gradients = Probes.of(jnp.where(is_lower, floors.gradients, straight.gradients))
+    rises = values.sides - frame.value
+    secants = (gradients.sides * (points.sides - frame.x)).sum(axis=-1)
+    best = all_values[:-2].argmin()
+    found = all_values[best], all_points[best]
+    lowest = v.select(found[0] < search.lowest[0], found, search.lowest)
 
-    The longer probes can put the noise no higher than `most`.
-    """
-    point, newton = outcome.point, outcome.first_step
-    eps, x = objective.eps, point.x
+    line_noise = noise.along_line(points.line, values.line, gradients.line)
+    # The first vertex is the point itself, whose value another compilation may round otherwise.
+    is_first = (search.rounds == 0) & jnp.isfinite(values.vertex)
+    mismatch = jnp.where(is_first, abs(values.vertex - frame.value), 0)
+    margin = jnp.maximum(search.margin, _CLEAR * jnp.maximum(line_noise, mismatch))
+    is_tight = distances <= 2.01 * search.below
+    # A stair that leads down is taken. It must not pass for noise, as a real slope could.
+    is_near = (is_tight | (rises <= _NEAR * search.margin)) & (lowest[0] >= frame.value - margin)
+    stair = noise.of_stairs(distances, rises, secants, is_near & frame.axes.resolved)
+    margin = jnp.maximum(margin, _CLEAR * stair)
 
-    def ulp(a: jax.Array, r: jax.Array, sign: jax.Array) -> jax.Array:
-        return eps * jnp.copysign(jnp.clip(r, abs(a), abs(a) / eps**0.5), sign)
+    has_risen = rises > margin
+    is_settled = has_risen & (is_tight | (rises <= _NEAR * margin))
+    was_corrected = Probes.of(straight.values).sides - frame.value > 2 * rises
+    curves_away = was_corrected & (frame.way_down(gradients.sides)[1] > rises / 2)
+    is_bounded, onward_rise = ~frame.axes.directions.any(axis=0), values.onward - frame.value
+    if frame.bounds:
+        is_bounded |= (Probes.of(straight.points).sides != frame.on_axes(distances)).any(axis=-1)
+        onward_rise = jnp.where((points.onward == frame.onward).all(), onward_rise, jnp.inf)
+    sides = first_that_holds(
+        (is_settled & jnp.isinf(rises), Side.UNDEFINED),
+        (is_settled & curves_away, Side.CURVES_AWAY),
+        (is_settled, Side.RISES),
+        (~has_risen & is_bounded, Side.BOUNDED),
+        (~has_risen & (distances >= search.reach), Side.FLAT),
+        otherwise=Side.SEARCHING,
+    )
 
-    ulps = v.each(ulp, x, magnitude, v.pseudorandom(x))
-    stretch = v.peak(v.each(lambda d, a: d / jnp.maximum(abs(a), 1), flattest, x))
-    flattest = v.scaled(1 / v.nonzero(stretch), flattest)
+    below = jnp.where(has_risen, search.below, distances)
+    is_still_above = (search.above > distances) & (margin <= 2 * search.margin)
+    above = jnp.where(has_risen, distances, jnp.where(is_still_above, search.above, jnp.inf))
+    further = _next_distances(search, rises / (_AIM * margin), below, above)
 
-    def visit(found: _Probes) -> _Probes:
-        a, b, c = jnp.array(_PROBES + _LONGER, objective.dtype)[found.visits]
-        step = v.each(
-            lambda u, s, n: a * u + b * s + jnp.where(c != 0, c * n, 0), ulps, flattest, newton
-        )
-        near = objective.at(objective.move(x, step))
-        # Over a few ulps the trapezoid rule is exact, so what it misses is rounding. Further on,
-        # only what lies outside the two slopes' forecasts is: no curve or kink explains that.
-        moved = v.difference(near.x, x)
-        first, second = v.dot(point.gradient, moved), v.dot(near.gradient, moved)
-        error = abs(near.value - point.value - first / 2 - second / 2)
-        error = jnp.where(a != 0, error, jnp.minimum(error - abs(second - first) / 2, most))
-        counts = near.finite & ((a != 0) | (found.visits >= len(_PROBES)))
-        lower = (b != 0) & near.finite & (near.value < found.lowest.value)
-        return _Probes(
-            jnp.where(counts, jnp.maximum(found.noise, error), found.noise),
-            v.select(lower, near, found.lowest),
-            v.select(c == 1, near, found.newton),
-            found.visits + 1,
-        )
+    is_searching, rounds = sides == Side.SEARCHING, search.rounds + 1
+    vertex, depths = _parabolas(distances, rises, sides)
+    has_tried_vertex = (search.sides != Side.SEARCHING).all()
+    shortens = frame.can_shorten() & (values.shortest <= frame.value + margin)
+    going = is_searching.any() | ((depths.sum() > margin) & ~has_tried_vertex)
+    going &= rounds < jnp.where(lowest[0] < frame.value - margin, _ROUNDS_ONCE_LOWER, _MOST_ROUNDS)
+    going &= ~shortens & ~search.is_zero
 
-    def unfinished(found: _Probes) -> jax.Array:
-        unexplained = outcome.remaining > 4 * (found.noise + objective.resolution(point.value))
-        hopeful = unexplained & (outcome.remaining <= 4 * most)
-        return found.visits < len(_PROBES) + hopeful * len(_LONGER)
+    is_tame = frame.axes.resolved & (abs(rises) <= _NEAR * margin).all(axis=0)
+    line = jnp.where(is_tame, distances[0], 0) / jnp.sqrt(is_tame.sum(dtype=margin.dtype).clip(1))
+    distances = jnp.where(is_searching & going, further, distances)
+    return search._replace(
+        margin=margin,
+        points=frame.points(distances, line, vertex),
+        distances=distances,
+        below=below,
+        above=above,
+        sides=sides,
+        rises=rises,
+        secants=secants,
+        onward_rise=onward_rise,
+        lowest=v.select(shortens, (margin - jnp.inf, points.shortest), lowest),
+        rounds=rounds,
+        going=going,
+    )
 
-    nothing = _Probes(jnp.zeros_like(point.value), point, point, jnp.int32(0))
-    return jax.lax.while_loop(unfinished, visit, nothing)
+
+def first_that_holds(
+    *cases: tuple[jax.Array, int | jax.Array], otherwise: int | jax.Array
+) -> jax.Array:
+    """`jnp.select` for codes, with each beside its condition."""
+    chosen = jnp.int32(otherwise)
+    for holds, code in reversed(cases):
+        chosen = jnp.where(holds, jnp.int32(code), chosen)
+    return chosen
+
+
+def _next_distances(
+    search: Search, shares: jax.Array, below: jax.Array, above: jax.Array
+) -> jax.Array:
+    """`shares` has each rise over the one that is aimed at."""
+    distances, reach, sizes = search.distances, search.reach, search.frame.sizes
+    as_parabola = jnp.where(jnp.isinf(shares), 1 / 64, jax.lax.rsqrt(shares))
+    guess = distances * jnp.where(shares > 1 / (_AIM * _CLEAR), jnp.maximum(as_parabola, 1e-6), 8)
+    # The last stretch is walked, so that a narrow feature beyond a plateau is not jumped over.
+    is_walked = ~search.frame.axes.resolved & (shares == 0)
+    guess = jnp.minimum(guess, jnp.where(is_walked, distances + reach / 8, reach))
+    guess = jnp.where(distances >= sizes, guess, jnp.minimum(guess, sizes))
+    between = jnp.where(above <= 2 * below, above, jnp.sqrt(below) * jnp.sqrt(above))
+    return jnp.where((below > 0) & jnp.isfinite(above), between, guess)
+
+
+def _parabolas(distances: jax.Array, rises: jax.Array, sides: jax.Array) -> tuple[jax.Array, ...]:
+    """Through the values alone on each axis: the vertex, and its depth."""
+    chords, both = rises / distances, (sides == Side.RISES).all(axis=0)
+    bends = chords.sum(axis=0) / distances.sum(axis=0)
+    slopes = chords[0] - bends * distances[0]
+    vertex = jnp.where(both, -slopes / bends / 2, 0)
+    return vertex, jnp.where(both, -vertex * slopes / 2, 0)
+
+
+def conclude(search: Search, eps: float, decrease: jax.Array) -> Outcome:
+    """`decrease` is how far the loss has come down since the start."""
+    status = first_that_holds(
+        (search.lowest[0] < search.frame.value - search.margin, RUNNING),
+        (search.is_zero, CONVERGED),
+        (_is_plateau(search, decrease), PLATEAU),
+        (_is_stuck(search, decrease), SEARCH_FAILED),
+        otherwise=CONVERGED,
+    )
+    return Outcome(status, search.lowest[1], _undetermined(search, eps))
+
+
+def _falls(search: Search) -> jax.Array:
+    """How far the loss would fall on each side, if it kept the slope that it has at the point."""
+    slopes = matmul(search.frame.gradient, search.frame.axes.directions)
+    return jnp.stack([-slopes, slopes]) * search.distances
+
+
+def _is_plateau(search: Search, decrease: jax.Array) -> jax.Array:
+    """Whether the loss has levelled off, rather than being indifferent to an axis on both sides."""
+    distances, is_flat = search.distances, search.sides == Side.FLAT
+    # A side that stays level for long, and then meets a wall, is flat too.
+    is_no_parabola = jnp.maximum(search.secants / 6, _falls(search)) > search.rises
+    is_walled = (distances > 10 * distances[::-1]) & is_no_parabola.any(axis=0)
+    should_rise = search.frame.axes.resolved | (search.rises > search.margin).any(axis=0)
+    # The level ground may be a cone so narrow that every axis leaves it.
+    stays_level = abs(search.onward_rise) < jnp.minimum(1e3 * search.margin, 1e-6 * decrease)
+    return ((is_flat | is_walled) & should_rise).any() | is_flat.all() | stays_level
+
+
+def _is_stuck(search: Search, decrease: jax.Array) -> jax.Array:
+    """Whether a lower point may lie between the axes, since the loss is no smooth bowl."""
+    frame, distances, margin = search.frame, search.distances, search.margin
+    directions, curvatures, resolved, _ = frame.axes
+    on_some_side = lambda side: (search.sides == side).any(axis=0)
+    slopes = matmul(frame.gradient, directions)
+
+    # The slope at a probe is twice the chord's on a parabola, and the same as it beyond a kink.
+    steepening = (search.secants / distances).sum(axis=0) / (search.rises / distances).sum(axis=0)
+    is_tilted = abs(slopes) * distances.min(axis=0) > margin / 2
+    is_cliff = (search.rises > 1e3 * margin).any(axis=0)
+    rises_on_both = (search.sides == Side.RISES).all(axis=0)
+    is_kink = rises_on_both & ~(steepening > 1.25) & (resolved | is_tilted | is_cliff)
+    leads_down = resolved & (slopes / curvatures * slopes / 2 > margin)
+    is_unexplored = on_some_side(Side.SEARCHING) | (on_some_side(Side.CURVES_AWAY) & leads_down)
+    # An inner solver's tolerance leaves a gradient a little off. One that is far off is wrong.
+    falls = _falls(search).clip(0)
+    promised = jnp.where(rises_on_both, falls / (search.rises + falls) * falls / 4, 0)
+    is_wrong = promised > margin + 1e-5 * (decrease + abs(frame.value))
+    return (is_kink | is_unexplored | is_wrong | on_some_side(Side.UNDEFINED)).any()
+
+
+def _undetermined(search: Search, eps: float) -> jax.Array:
+    """The parameters that have a share in some axis along which the loss does not hold them."""
+    directions, _, resolved, scale = search.frame.axes
+    is_close = search.distances.min(axis=0) <= eps**0.5 * search.frame.sizes
+    is_held = (search.sides == Side.RISES).all(axis=0) & is_close & ~search.is_zero
+    is_loose = (~resolved & ~is_held) | (search.sides == Side.CURVES_AWAY).all(axis=0)
+    shares = jnp.where(is_loose, (scale[:, None] * directions) ** 2, 0).sum(axis=1)
+    return jnp.where(scale > 0, shares > 1e3 * eps, ((directions != 0) & is_loose).any(axis=1))

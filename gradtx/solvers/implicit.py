@@ -1,5 +1,6 @@
 """Derivatives of a solution, by the implicit function theorem."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,13 +11,14 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from gradtx.arrays.dtypes import cast
 from gradtx.arrays.numerics import norm
 from gradtx.core.rule import Rule
-from gradtx.curvature.operator import Loss, hessian_product, jacobian_products
+from gradtx.curvature.operator import Loss, by_differences, has_forward_hessian, hessian_product
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
 from gradtx.linalg.vectors import Product, Vector, matmul
 from gradtx.second_order.models import dense_hessian, matrix_free
-from gradtx.second_order.objective import Point
-from gradtx.solvers.loop import DENSE_LIMIT, Run
+from gradtx.second_order.objective import Domain, Point
+from gradtx.solvers.geometry import DENSE_HESSIAN
+from gradtx.solvers.record import Run
 from gradtx.solvers.result import CONVERGED
 from gradtx.staging.compiling import partition
 
@@ -96,34 +98,54 @@ def _sensitivity(
             lambda a, da, b, db: a * da + b * db, at_lower, shifts[0], at_upper, shifts[1]
         )
 
-    def value_and_gradient(inputs: list) -> list:
-        value, gradient = jax.value_and_grad(loss, 1)(*inputs)
-        return [value, gradient]
-
-    push: Any = jacobian_products(value_and_gradient, [data, x])[1]  # type: ignore[list-item]
-    value, gradient = push([changes, held])
-    product = hessian_product(lambda y: loss(data, y), x)
+    project = Domain(bounds, v.epsilon(*x), v.dtype_of(x)).project
+    push, multiply, multiply_frozen = _second_derivatives(loss, data, x, project)
+    value, gradient = push(changes, held)
 
     def restricted(u: Vector) -> Vector:
-        image = product(v.each(jnp.multiply, u, free))
+        image = multiply(v.each(jnp.multiply, u, free))
         return v.each(lambda a, b, f: jnp.where(f, a, b), image, u, free)
 
     frozen, free = jax.lax.stop_gradient((point, free))
-    solve = _solver(
-        frozen,
-        hessian_product(lambda y: loss(jax.lax.stop_gradient(data), y), frozen.x),
-        free,
-        converged,
-    )
+    solve = _solver(frozen, multiply_frozen, free, converged)
     target = v.each(lambda g, h, f: jnp.where(f, -g, h), gradient, held, free)
     moved = jax.lax.custom_linear_solve(restricted, target, lambda _, b: solve(b), symmetric=True)
     return moved, value * jnp.where(converged, 1, jnp.nan)
 
 
+def _second_derivatives(
+    loss: Callable[[list, Vector], jax.Array], data: list, x: Vector, project: Product
+) -> tuple[Callable, Product, Product]:
+    """The derivative of the loss and its gradient by the data and `x`, and the Hessian's product.
+
+    The last is that product again, with no derivatives of its own.
+    """
+    count = len(data)
+    joint = jax.jit(lambda both: loss(both[:count], both[count:]))
+    if has_forward_hessian(joint, [*data, *x]):
+        linear = jax.linearize(jax.value_and_grad(loss, 1), data, x)[1]
+        still, point = jax.lax.stop_gradient((data, x))
+        frozen = hessian_product(lambda y: loss(still, y), point)
+        return linear, hessian_product(lambda y: loss(data, y), x), frozen
+
+    # Each row has the change in the whole gradient along one parameter.
+    slopes = jax.jit(lambda x: [v.ravel(jax.grad(joint)([*data, *x]))])
+    rows = v.dense(by_differences(slopes, x, project), x)
+    hessian = rows[:, -len(rows) :] / 2 + rows[:, -len(rows) :].T / 2
+    times = lambda matrix, u: v.unravel(matmul(matrix, v.ravel(u)), x)
+
+    def push(changes: list, moved: Vector) -> tuple[jax.Array, Vector]:
+        both = [*changes, *moved]
+        return cast(matmul(slopes(x)[0], v.ravel(both)), v.dtype_of(x)), times(rows, both)
+
+    frozen = functools.partial(times, jax.lax.stop_gradient(hessian))
+    return push, functools.partial(times, hessian), frozen
+
+
 def _solver(point: Point, product: Product, free: Vector, converged: jax.Array) -> Product:
     """Solves with the Hessian on the free entries, and passes the others through."""
     eps, n = v.epsilon(*point.x), v.size(point.x)
-    if n <= DENSE_LIMIT:
+    if n <= DENSE_HESSIAN:
         model: Any = dense_hessian(point, v.dense(product, point.x)).model(free)
         regular = model.eigenvalues[0] > 4 * model.floor
 

@@ -8,9 +8,18 @@ import numpy as np
 
 from gradtx.arrays.label import Label
 from gradtx.settings import Tree
+from gradtx.staging.compiling import all_concrete
 
-STATUSES = "converged", "out of steps", "not finite", "unbounded", "search failed", "bad bounds"
-CONVERGED, OUT_OF_STEPS, NOT_FINITE, UNBOUNDED, SEARCH_FAILED, BAD_BOUNDS = range(len(STATUSES))
+STATUSES = (
+    "converged",
+    "out of steps",
+    "not finite",
+    "unbounded",
+    "search failed",
+    "bad bounds",
+    "plateau",
+)
+CONVERGED, OUT_OF_STEPS, NOT_FINITE, UNBOUNDED, SEARCH_FAILED, BAD_BOUNDS, PLATEAU = range(7)
 RUNNING = -1
 
 
@@ -33,6 +42,7 @@ class Result(NamedTuple):
         evaluations: of the loss with its gradient. Hessian products are not counted.
         aux: the loss's second output at `params`, if `has_aux`.
         history: a `History`, if asked for.
+        undetermined: like `params`, and true where they can move without changing the loss.
     """
 
     params: Tree
@@ -43,10 +53,11 @@ class Result(NamedTuple):
     evaluations: jax.Array
     aux: Any = None
     history: History | None = None
+    undetermined: Tree = None
 
     def __repr__(self) -> str:
         def show(x: Any) -> str:
-            if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
+            if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array | np.ndarray):
                 return str(x)
             return np.array2string(np.asarray(x), threshold=12, edgeitems=2, precision=7)
 
@@ -56,7 +67,18 @@ class Result(NamedTuple):
             tally = collections.Counter(np.ravel(self.status)).most_common()
             shown["status"] = ", ".join(f"{count} {word}" for word, count in tally)
         shown["params"] = str(jax.tree.map(lambda x: _Plain(show(x)), self.params))
+        if np.ndim(self.status.code) == 0 and all_concrete(self.undetermined):
+            shown |= {"undetermined": names} if (names := _names(self.undetermined)) else {}
         return "\n".join(f"{name:>11}: {text}" for name, text in shown.items())
+
+
+def _names(mask: Tree, most: int = 12) -> str:
+    names = [
+        jax.tree_util.keystr(path) + str(index.tolist()) * bool(index.size)
+        for path, leaf in jax.tree.leaves_with_path(mask)
+        for index in np.argwhere(leaf)[: most + 1]
+    ]
+    return ", ".join(f"params{name}" for name in names[:most]) + ", ..." * (len(names) > most)
 
 
 class _Plain(str):

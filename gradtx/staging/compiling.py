@@ -15,6 +15,7 @@ import numpy as np
 
 from gradtx.staging.tracing import Holds, Program, hashable, staged, trace
 
+HASTY = {"xla_backend_optimization_level": 0}
 _CACHE_SIZE = 128
 _LIBRARIES = "gradtx", "jax", "optax", "_operator"
 _SETTINGS = jax.default_device, jax.default_matmul_precision, jax.enable_x64
@@ -78,11 +79,14 @@ def is_fixed(leaf: Any) -> bool:
     return module.partition(".")[0] in _LIBRARIES and getattr(sys.modules[module], name, 0) is leaf
 
 
-def compiled(body: Callable, *fixed: Any, example: Any) -> Callable[[Any], Any]:
+def compiled(
+    body: Callable, *fixed: Any, example: Any, hasty: bool = False
+) -> Callable[[Any], Any]:
     """`data -> body(*fixed, data)` under `jit`, for a tree of arrays that are like `example`.
 
     The arrays in `fixed` are arguments too, so that new values compile nothing. So are its floats,
-    unless code of the user's may look at them.
+    unless code of the user's may look at them. `hasty` code compiles sooner and runs slower, and
+    cannot be called under a trace.
     """
     plain = functools.partial(body, *fixed)
     if jax.config.values["jax_disable_jit"]:
@@ -90,7 +94,7 @@ def compiled(body: Callable, *fixed: Any, example: Any) -> Callable[[Any], Any]:
     static, numbers = _pack((body, *fixed))
     holds = {kind for x in static.leaves if isinstance(x, Program) for kind in x.holds}
     if static.is_closed and not holds:
-        return functools.partial(_cached_jit(static), numbers)
+        return functools.partial(_cached_jit(static, hasty), numbers)
     if all_concrete((numbers, example)):
         if not static.is_closed:
             whole = trace(lambda data: body(*staged(fixed), data), example, order=0)
@@ -120,8 +124,8 @@ def _call(static: Static, numbers: tuple, data: Any) -> Any:
     return body(*fixed, data)
 
 
-def _jit(static: Static) -> Any:
-    return jax.jit(functools.partial(_call, static))
+def _jit(static: Static, hasty: bool = False) -> Any:
+    return jax.jit(functools.partial(_call, static), compiler_options=HASTY if hasty else None)
 
 
 _cached_jit = functools.lru_cache(_CACHE_SIZE)(_jit)

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ class Program:
     holds: set[Holds] = dataclasses.field(compare=False)
     steps: Sequence = dataclasses.field(compare=False)  # An instruction, literal or input's dtype.
     outputs: Any = dataclasses.field(compare=False)  # A tree of positions.
+    work: float = dataclasses.field(compare=False)  # Entries computed. Infinite if it has a loop.
 
     def run(self, inputs: Iterator) -> Any:
         values: list = []
@@ -117,14 +119,19 @@ def trace(fn: Callable, example: Any, *args: Any, order: int = 2) -> Callable[[A
     # JAX reuses its float32 copy of a NumPy array for as long as anything holds that copy, even
     # after the array has changed. So nothing here may hold it, not even a call in flight.
     data = [np.array(x) if isinstance(x, _HOST) else x for x in numbers + reader.constants]
-    if order and Holds.HIDDEN_RULE in reader.holds:
-        try:
-            gradient = jax.make_jaxpr(functools.partial(_pull_back, program))(data, example)
-            key = program.key, reader.nested(gradient, order - 1)
-        except Exception:  # Whatever is wrong will show if the caller does differentiate it.
-            return untraced()
-        program = dataclasses.replace(program, key=key, holds=reader.holds)
-    return Traced(program, data)
+    if not (order and Holds.HIDDEN_RULE in reader.holds):
+        return Traced(program, data)
+    for mode in _pull_back, _push_forward:
+        # Whatever is wrong will show if the caller does differentiate it.
+        with contextlib.suppress(Exception):
+            derivative = jax.make_jaxpr(functools.partial(mode, program))(data, example)
+            key = program.key, reader.nested(derivative, order - 1)
+            return Traced(dataclasses.replace(program, key=key, holds=reader.holds), data)
+    return untraced()
+
+
+def _push_forward(program: Program, data: list, example: Any) -> Any:
+    return jax.jvp(Traced(program, data), [example], [example])
 
 
 def _pull_back(program: Program, data: list, example: Any) -> Any:
@@ -146,12 +153,14 @@ class _Reader:
         self._steps: list = []
         self._key: list = []
         self._size = 0
+        self._work = 0.0
 
     def read(self, jaxpr: Any, treedef: Any = None) -> Program:
         inputs = [self._add(var.aval.dtype, var.aval)[0] for var in jaxpr.invars]
         outputs = self._inline(jaxpr, inputs)
         key = tuple(self._key), tuple(outputs), treedef
-        return Program(key, self.holds, self._steps, treedef and treedef.unflatten(outputs))
+        tree = treedef and treedef.unflatten(outputs)
+        return Program(key, self.holds, self._steps, tree, self._work)
 
     def _add(self, step: Any, key: Hashable, results: int = 1) -> range:
         self._steps.append(step)
@@ -185,6 +194,8 @@ class _Reader:
                 key = eqn.primitive, operands, eqn.ctx, self._derivative(eqn), *params
                 step = _Instruction(eqn.primitive, eqn.params, eqn.ctx, operands)
                 results = self._add(step, key, len(eqn.outvars))
+                self._work += sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
+                self._work += math.inf if eqn.primitive.name in ("while", "scan") else 0
             positions.update(zip(eqn.outvars, results, strict=True))
         return [position(atom) for atom in jaxpr.outvars]
 
@@ -200,10 +211,12 @@ class _Reader:
         known = _nested_keys.setdefault(jaxpr, {})
         if order not in known:
             reader = _Reader(order)
-            key = reader.read(jaxpr).key, *map(_digest, reader.constants)
+            program = reader.read(jaxpr)
+            key = program.key, *map(_digest, reader.constants)
             reader.holds.update(Holds.ARRAY for x in reader.constants if type(x) is not float)
-            known[order] = key, reader.holds
-        key, holds = known[order]
+            known[order] = key, reader.holds, program.work
+        key, holds, work = known[order]
+        self._work += work
         self.holds |= holds
         return key
 

@@ -101,8 +101,8 @@ def logistic(p, x, y):
 
 @pytest.mark.parametrize("name", ["default", "lbfgs", "newton"])
 def test_unscaled_logistic_regression(name, dtype):
-    start = {"w": np.zeros(30), "b": 0}
-    result = gx.minimize(logistic, start, args=cancer(), method=METHODS[name])
+    start, data = {"w": jnp.zeros(30), "b": 0}, tuple(map(jnp.asarray, cancer()))
+    result = gx.minimize(logistic, start, args=data, method=METHODS[name])
     assert result.success or name == "lbfgs"
     assert not result.success or abs(result.value - 0.094542) < 1e-6
 
@@ -125,7 +125,7 @@ def test_gaussian_process_likelihood_with_an_indefinite_start(x64):
 
 
 def test_large_badly_scaled_problem_and_large_saddle(dtype):
-    units = np.logspace(-3, 3, 2000)
+    units = jnp.logspace(-3, 3, 2000)
 
     def loss(p, depth):
         z = units * p[1:]
@@ -133,7 +133,7 @@ def test_large_badly_scaled_problem_and_large_saddle(dtype):
         return chain + depth * (p[0] ** 2 - 1) ** 2 + 1
 
     for depth in 0.0, 1.0:
-        result = gx.minimize(loss, np.zeros(2001), args=(depth,))
+        result = gx.minimize(loss, jnp.zeros(2001), args=(depth,))
         assert result.success
         assert_allclose(result.value, 1, atol=1e-5)
 
@@ -218,7 +218,7 @@ def test_aux_history_progress_and_evaluation_count(capsys):
     calls = []
 
     def loss(p):
-        jax.debug.callback(lambda: calls.append(1))
+        jax.debug.callback(calls.append, p)
         return rosenbrock(p), {"sum": p.sum()}
 
     result = gx.minimize(loss, [-1.2, 1], has_aux=True, history="params", progress=True)
@@ -227,8 +227,7 @@ def test_aux_history_progress_and_evaluation_count(capsys):
     assert result.history.params.shape == (result.steps + 1, 2)
     assert_allclose(jax.vmap(rosenbrock)(result.history.params), result.history.value, 1e-4, 1e-9)
     assert "loss=" in capsys.readouterr().err
-    # The other calls are for `aux` and for the Hessians of the last steps.
-    assert 0 < len(calls) - result.evaluations < 8
+    assert len(calls) == result.evaluations + 1  # The other call is for `aux`.
 
 
 @pytest.mark.parametrize("name", ["default", "newton_cg"])

@@ -1,0 +1,201 @@
+"""Descends and tests the result, again and again, until a status is decided.
+
+The loops here call two kinds of function in turn. An `Oracle` holds the user's function, and the
+stages hold the solver's logic and depend only on the number of parameters. Under a trace the loops
+become one program. Otherwise they run in Python, so that a new loss compiles only its oracle.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.arrays.loops import while_loop
+from gradtx.arrays.numerics import norm
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Vector
+from gradtx.second_order.objective import Point
+from gradtx.solvers import convergence, descent
+from gradtx.solvers.convergence import Evaluated, Search
+from gradtx.solvers.descent import Descent
+from gradtx.solvers.frame import frame_at
+from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry, Sample
+from gradtx.solvers.record import Run
+from gradtx.solvers.result import (
+    CONVERGED,
+    OUT_OF_STEPS,
+    PLATEAU,
+    RUNNING,
+    SEARCH_FAILED,
+    UNBOUNDED,
+)
+
+_MOST_TESTS = 30  # In one attempt.
+_FEWEST_STEPS = 20  # That must be left for another attempt.
+
+
+class Oracle(NamedTuple):
+    evaluate: Callable[[Vector], tuple]
+    probe: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    report: Callable[[Run], None] | None = None
+
+
+class Solve(NamedTuple):
+    """Between two descents."""
+
+    run: Run
+    bounds: Any
+    start: Vector
+    x: Vector  # Where the next descent starts.
+    radius: jax.Array  # Its first, as a share of the parameters' length.
+    is_round: jax.Array  # The last attempt drops the scaling, so as to set off another way.
+    max_steps: jax.Array
+    limit: jax.Array  # The count of steps at which this attempt gives way to the next.
+    attempt: jax.Array
+    tests: jax.Array
+    end: Point  # Of the best attempt so far.
+    ending: jax.Array  # Its status.
+    going: jax.Array
+
+
+def prepare(
+    geometry: Geometry, run: Run, bounds: Any, start: Vector, max_steps: int, retries: bool
+) -> Solve:
+    """From the run's best point. If that ends in doubt, any `retries` are from `start`."""
+    return Solve(
+        run=run,
+        bounds=bounds,
+        start=start,
+        x=run.best.x,
+        radius=jnp.asarray(geometry.first_radii[0], run.best.value.dtype),
+        is_round=jnp.array(False),
+        max_steps=jnp.int32(max_steps),
+        limit=_limit(geometry, run, jnp.int32(max_steps)) if retries else jnp.int32(max_steps),
+        attempt=jnp.int32(0 if retries else len(geometry.first_radii) - 1),
+        tests=jnp.int32(0),
+        end=run.best,
+        ending=jnp.int32(RUNNING),
+        going=run.status == RUNNING,
+    )
+
+
+def _limit(geometry: Geometry, run: Run, max_steps: jax.Array) -> jax.Array:
+    """Where steps are cheap, a run that crawls along a valley may do better from the start."""
+    if not geometry.is_dense or geometry.shape[1] > FEW_PARAMETERS:
+        return max_steps
+    return run.steps + jnp.minimum(jnp.maximum(max_steps // 5, 200), max_steps - run.steps)
+
+
+def finish(oracle: Oracle, solve: Solve, stage: Callable) -> Run:
+    """`stage` binds each piece of the solver's logic to the geometry, and may compile it."""
+
+    def step(solve: Solve, old: Descent) -> Descent:
+        sample = stage(_sample)(*oracle.evaluate(old.trial.x))
+        new = stage(descent.step)(old, sample, solve.bounds, solve.limit)
+        if oracle.report:
+            oracle.report(new.run)
+        return new
+
+    def probe(search: Search) -> Search:
+        straight = Evaluated(search.points, *oracle.probe(search.points))
+        points, matters = stage(_on_valley_floors)(search, straight.gradients)
+        again = lambda: Evaluated(points, *oracle.probe(points))
+        if isinstance(matters, jax.core.Tracer):
+            return stage(_advance)(search, straight, v.when(matters, again, straight))
+        return stage(_advance)(search, straight, again() if matters else straight)
+
+    def descend_and_test(solve: Solve) -> Solve:
+        stalled = _repeat(functools.partial(step, solve), stage(_begin)(solve))
+        search = _repeat(probe, stage(_begin_test)(solve, stalled))
+        return stage(_conclude)(solve, stalled, search)
+
+    return _repeat(descend_and_test, solve).run
+
+
+def _repeat(body: Callable, carry: Any) -> Any:
+    if isinstance(carry.going, jax.core.Tracer):
+        return while_loop(lambda carry: carry.going, body, carry)
+    while carry.going:
+        carry = body(carry)
+    return carry
+
+
+def _sample(geometry: Geometry, *evaluated: Any) -> Sample:
+    return geometry.sample(*evaluated)
+
+
+def _on_valley_floors(geometry: Geometry, *args: Any) -> tuple[jax.Array, jax.Array]:
+    return convergence.on_valley_floors(*args)
+
+
+def _advance(geometry: Geometry, *args: Any) -> Search:
+    return convergence.advance(*args)
+
+
+def _begin(geometry: Geometry, solve: Solve) -> Descent:
+    return descent.begin(geometry, solve.run, solve.bounds, solve.x, solve.radius, solve.is_round)
+
+
+def _begin_test(geometry: Geometry, solve: Solve, stalled: Descent) -> Search:
+    point, axes = stalled.here.point, geometry.axes(stalled.here, solve.bounds)
+    x, gradient, start, extent = map(
+        v.ravel, (point.x, point.gradient, solve.start, stalled.run.extent)
+    )
+    bounds = solve.bounds and tuple(map(v.ravel, solve.bounds))
+    frame = frame_at(x, point.value, gradient, bounds, axes, start, extent)
+    rounding = stalled.here.rounding + descent.floor(geometry.eps, [axes.scale], [extent])
+    if not geometry.is_dense:  # Its samples have no curvature to tell this part from.
+        rounding += (geometry.eps * norm([axes.scale * x])) ** 2
+    search = convergence.begin(frame, rounding, geometry.eps, geometry.squares)
+    return search._replace(going=search.going & (stalled.run.status == RUNNING))
+
+
+def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search) -> Solve:
+    run, point = stalled.run, stalled.here.point
+    outcome = convergence.conclude(search, geometry.eps, run.first_value - point.value)
+    is_doubtful = (outcome.status != CONVERGED) | outcome.undetermined.any()
+    # Down a slope with no curvature, the parameters grow until their rounding hides it.
+    has_diverged = v.peak(point.x) > jnp.maximum(v.peak(solve.start), 1) / (100 * geometry.eps)
+    status = convergence.first_that_holds(
+        (run.status != RUNNING, run.status),
+        (has_diverged & is_doubtful & (point.value < 0), UNBOUNDED),
+        ((run.steps >= solve.limit) & (outcome.status != CONVERGED), OUT_OF_STEPS),
+        ((solve.tests >= _MOST_TESTS) & (outcome.status == RUNNING), SEARCH_FAILED),
+        otherwise=outcome.status,
+    )
+
+    # Success is claimed for the point that was tested, even if noise has made another look lower.
+    end, is_decided = v.select(status == CONVERGED, point, run.best), status != RUNNING
+    is_lower = end.value < solve.end.value - search.margin
+    is_level = point.finite & (point.value <= solve.end.value + search.margin)
+    is_firm = (solve.ending == CONVERGED) | (solve.ending == PLATEAU)
+    counts = is_decided & ((solve.ending == RUNNING) | is_lower | (is_level & ~is_firm))
+    end, ending = v.select(counts, (end, status), (solve.end, solve.ending))
+    again = is_decided & (status != UNBOUNDED) & is_doubtful & ~search.is_zero
+    again &= solve.attempt + 1 < len(geometry.first_radii)
+    again &= run.steps < solve.max_steps - _FEWEST_STEPS
+    resumes = is_decided & ~again & (ending == OUT_OF_STEPS) & (run.steps < solve.max_steps)
+    going, attempt = ~is_decided | again | resumes, solve.attempt + again
+    x = v.select(resumes, end.x, v.unravel(outcome.x, point.x))
+    limit = jnp.where(resumes, solve.max_steps, solve.limit)
+    run = run._replace(
+        best=v.select(is_decided, end, run.best),
+        undetermined=v.select(counts, v.unravel(outcome.undetermined, point.x), run.undetermined),
+        evaluations=run.evaluations + search.rounds * len(search.points),
+        status=jnp.where(going, RUNNING, ending),
+    )
+    radii = jnp.asarray(geometry.first_radii, solve.radius.dtype)
+    return solve._replace(
+        run=run,
+        x=v.select(again, solve.start, x),
+        limit=jnp.where(again, _limit(geometry, run, solve.max_steps), limit),
+        radius=jnp.where(again, radii[attempt], jnp.inf),
+        is_round=again & (attempt == len(radii) - 1),
+        attempt=attempt,
+        tests=jnp.where(again, 0, solve.tests + 1),
+        end=end,
+        ending=jnp.where(resumes, RUNNING, ending),
+        going=going,
+    )

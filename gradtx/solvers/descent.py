@@ -1,0 +1,121 @@
+"""Trust-region steps until they stall, one sample at a time."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.arrays.numerics import norm
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Vector
+from gradtx.second_order.models import Proposal
+from gradtx.second_order.trust_region import Trial, Verdict, assess, corrected, is_poor, next_trial
+from gradtx.solvers.geometry import Geometry, Sample
+from gradtx.solvers.record import Run, with_step
+from gradtx.solvers.result import RUNNING
+
+_MOST_IDLE = 4
+
+
+class Descent(NamedTuple):
+    run: Run
+    here: Sample
+    trial: Trial  # Its point is the next to be sampled.
+    verdict: Verdict
+    uncorrected: Sample
+    is_correction: jax.Array
+    is_jump: jax.Array  # The next point is taken whatever its loss.
+    is_round: jax.Array
+    largest: Any  # What the geometry remembers.
+    least_remaining: jax.Array
+    idle: jax.Array
+    going: jax.Array
+
+
+def begin(
+    geometry: Geometry, run: Run, bounds: Any, x: Vector, radius: jax.Array, is_round: jax.Array
+) -> Descent:
+    """From `x`, with a first `radius` that is a share of its length."""
+    zero, no = jnp.zeros_like(radius), jnp.array(False)
+    matrix = jnp.zeros(geometry.shape, zero.dtype) if geometry.is_dense else None
+    blank = Sample(run.best, zero, matrix)
+    return Descent(
+        run=run,
+        here=blank,
+        trial=Trial(x, zero, Proposal(v.zeros_like(x), zero, zero, zero, no)),
+        verdict=Verdict(no, no, radius, bounds and v.zeros_like(x)),
+        uncorrected=blank,
+        is_correction=no,
+        is_jump=~no,
+        is_round=is_round,
+        largest=jnp.zeros((2, v.size(x)), zero.dtype) if geometry.is_dense else None,
+        least_remaining=zero + jnp.inf,
+        idle=jnp.int32(0),
+        going=run.status == RUNNING,
+    )
+
+
+def floor(eps: float, scale: Vector, extent: Vector) -> jax.Array:
+    """A loss that tends to 0 at 0 would shrink until it underflows. This is near enough."""
+    sizes = v.each(lambda d, r: v.nonzero(d * r, jnp.inf), scale, extent)
+    least = jnp.nan_to_num((eps**2 * v.least(sizes)) ** 2, posinf=0)
+    return least + jnp.finfo(least.dtype).tiny / eps
+
+
+def step(
+    geometry: Geometry, old: Descent, sample: Sample, bounds: Any, max_steps: jax.Array
+) -> Descent:
+    """Judge the sample at the last trial, and choose the next."""
+    domain = geometry.domain(bounds, sample.point.x)
+    start, rounding = old.here.point, old.here.rounding
+    is_better = sample.point.finite & (sample.point.value < old.uncorrected.point.value)
+    sample = v.select(old.is_correction & ~is_better, old.uncorrected, sample)
+    needs_correction = is_poor(start, old.trial, sample.point, rounding) & geometry.is_dense
+    needs_correction &= ~old.is_correction & ~old.is_jump
+
+    verdict = assess(domain, start, old.trial, sample.point, old.verdict, rounding, 4 * rounding)
+    unjudged = old.verdict._replace(accepted=old.is_jump, exhausted=jnp.array(False))
+    verdict = v.select(needs_correction | old.is_jump, unjudged, verdict)
+    here = v.select(verdict.accepted, sample, old.here)
+    point, is_first = here.point, old.run.evaluations == 0
+    is_step = verdict.accepted & (~old.is_jump | (point.value < old.run.best.value))
+    is_step &= (old.run.steps < max_steps) & ~is_first
+    run = v.select(is_first, old.run._replace(best=point, first_value=point.value), old.run)
+    run = with_step(run, point, 1, is_step, show_best=True)
+
+    curvature, largest = geometry.curvature(here, bounds, old.largest, old.is_round)
+    length = norm(v.each(jnp.multiply, curvature.scale, point.x))
+    first_radius = jnp.where(length > 0, verdict.radius * length, jnp.inf)
+    verdict = verdict._replace(
+        radius=jnp.where(old.is_jump, first_radius, verdict.radius),
+        free=v.select(verdict.accepted, domain.free_entries(point), verdict.free),
+    )
+    proposal = curvature.model(verdict.free).propose(verdict.radius)
+    trial = next_trial(domain, point, curvature, proposal)
+    if proposal.solve:
+        back_down = corrected(domain, point, curvature, proposal.solve, sample.point)
+        trial = trial._replace(x=v.select(needs_correction, back_down, trial.x))
+
+    # Below the loss's rounding, the model's promise still shows whether the steps gain digits.
+    gains_digits = proposal.remaining < 0.5 * old.least_remaining
+    has_progressed = verdict.accepted & ((start.value - point.value > rounding) | gains_digits)
+    is_small = verdict.accepted | (old.trial.promised <= 16 * rounding)
+    is_idle = is_small & (verdict.radius <= old.verdict.radius) & ~needs_correction
+    idle = jnp.where(has_progressed, 0, old.idle + is_idle)
+    enough = jnp.maximum(here.rounding / 1e4, floor(geometry.eps, curvature.scale, run.extent))
+    is_whole = v.equal(verdict.free or [], domain.free_entries(point) or [])
+    stalled = (proposal.remaining <= enough) & ~proposal.curves_down & is_whole
+    stalled |= (verdict.exhausted & ~verdict.accepted) | (idle >= _MOST_IDLE)
+    return old._replace(
+        run=run,
+        here=here,
+        trial=trial,
+        verdict=verdict,
+        uncorrected=sample,
+        is_correction=needs_correction,
+        is_jump=jnp.array(False),
+        largest=largest,
+        least_remaining=jnp.minimum(old.least_remaining, proposal.remaining),
+        idle=idle,
+        going=~stalled & (run.status == RUNNING) & (run.steps < max_steps),
+    )

@@ -1,0 +1,119 @@
+"""A status is true: success at a minimum, and nowhere else."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.experimental.ode import odeint
+from numpy.testing import assert_allclose
+
+import gradtx as gx
+from benchmarks import generated_problems as generated
+
+
+def wobble(count):
+    return np.sin(7 * np.arange(count))
+
+
+@pytest.mark.parametrize("name", generated.FAMILIES)
+def test_generated_problems(name):
+    for seed in range(4):
+        made = generated.instance(name, seed, np.float32)
+        verdict = generated.judged(name, made, *generated.with_gradtx(name, made, made.start))
+        assert verdict in ("right", "missed"), seed
+
+
+def linear_fit(columns, y, start, dtype):
+    """The result, its cost in float64, and the least cost."""
+    a, start = np.stack(columns, axis=1), np.full(len(columns), start, dtype)
+    result = gx.least_squares(lambda p, a, y: a @ p - y, start, args=(dtype(a), dtype(y)))
+    cost = lambda p: ((a @ np.float64(p) - y) ** 2).sum() / 2
+    scale = abs(a).max(axis=0)
+    return result, cost(result.params), cost(np.linalg.lstsq(a / scale, y, 1e-12)[0] / scale)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_parabola_in_calendar_years(start, dtype):
+    t = np.arange(2000.0, 2021)
+    y = 3 + 0.5 * (t - 2010) + 0.05 * (t - 2010) ** 2 + 0.2 * wobble(21)
+    result, cost, least = linear_fit([t**0, t, t**2], y, start, dtype.type)
+    # Float32 rounds each term, of 4e5, by up to 0.016.
+    assert result.success and cost - least <= (21 * 0.03**2 if dtype == "float32" else 1e-9)
+
+
+@pytest.mark.parametrize("size", [1e5, 1e-4])
+def test_collinear_columns_are_named(size):
+    u = np.linspace(-1, 1, 20)
+    a, b, y = size * u, -0.7 * size * u, 1 + u + u**2 + 0.1 * wobble(20)
+    result, cost, least = linear_fit([u**0, a, b, a * a, b * b, a * b], y, 1, np.float32)
+    assert result.success and cost == pytest.approx(least, rel=1e-4)
+    assert list(result.undetermined) == [False] + [True] * 5
+    assert "undetermined: params[1], params[2]" in repr(result)
+
+
+def test_a_valley_that_leads_nowhere_is_no_success(dtype):
+    x = np.linspace(1e6, 2e6, 20, dtype=dtype)
+    y = 1e8 * x**-1.5 * dtype.type(1 + 0.01 * wobble(20))
+    result = gx.least_squares(lambda p: p[0] * x ** p[1] + p[2] - y, [1, 1, 1], max_steps=500)
+    assert not result.success or result.value < 1.5e-6
+
+
+def test_a_peak_out_of_sight(dtype):
+    t = jnp.linspace(0, 10, 21)
+    peak = lambda p: p[0] * jnp.exp(-((t - p[1]) ** 2) / 2)
+    result = gx.least_squares(lambda p: peak(p) - peak([3, 5]), [1, 100])
+    assert result.status == "plateau" or np.allclose(result.params, [3, 5])
+
+
+def test_a_collapsing_mixture_is_no_success(dtype):
+    z = jnp.append(jnp.linspace(-1, 1, 9), 5)[:, None]
+    densities = lambda p: -(((z - p[:2]) / jnp.exp(p[2:])) ** 2) / 2 - p[2:]
+    assert not gx.minimize(lambda p: -jax.nn.logsumexp(densities(p), 1).sum(), [0, 4, 0, 0]).success
+
+
+def separable(p, x):
+    return jax.nn.softplus(-jnp.sign(x - x.mean()) * (p[0] + p[1] * x)).sum()
+
+
+@pytest.mark.parametrize("x", [[-2, -1, 1, 2], [1, 2, 4, 5], [100, 101, 101.1, 105]])
+def test_separable_classes_have_no_minimum(x, dtype):
+    assert not gx.minimize(separable, [0, 0], args=(jnp.array(x, dtype),)).success
+
+
+@pytest.mark.parametrize("tx", [gx.lbfgs(), gx.bfgs()])
+def test_steps_by_hand_on_separable_classes_stay_finite(tx):
+    loss = lambda p: separable(p, jnp.array([1.0, 2, 4, 5]))
+
+    def step(_, carry):
+        updates, state = tx.update(jax.grad(loss)(carry[0]), carry[1], carry[0], value_fn=loss)
+        return optax.apply_updates(carry[0], updates), state
+
+    params, _ = jax.lax.fori_loop(0, 300, step, (jnp.zeros(2), tx.init(jnp.zeros(2))))
+    assert loss(params) < 1e-30
+
+
+def test_a_shallow_saddle_among_many_parameters():
+    loss = lambda x: (jnp.diff(x, prepend=0, append=0) ** 2).sum() - 1e-3 * x @ x + (x**4).sum()
+    result = gx.minimize(loss, np.zeros(501))
+    assert result.success and result.value < -9e-5
+
+
+def test_noise_from_a_high_baseline():
+    t = jnp.linspace(0, 5, 30)
+    y = 1e5 + 3 * jnp.exp(-t) + 0.1 * jnp.float32(wobble(30))
+    result = gx.least_squares(lambda p: 1e5 + p[0] * jnp.exp(-p[1] * t) - y, [1, 1])
+    assert result.success
+    assert_allclose(result.params, [3.055, 1.014], 3e-3)
+
+
+def test_noise_from_an_ode_solvers_tolerance():
+    def populations(p):
+        rates = lambda z, _: jnp.stack([p[0] - p[1] * z[1], p[2] * z[0] - p[3]]) * z
+        return odeint(rates, jnp.ones(2), jnp.linspace(0, 8, 15), rtol=1e-6, atol=1e-6).ravel()
+
+    truth = np.array([1.5, 1, 1, 3])
+    y = np.float64(populations(truth)) + 0.1 * wobble(30)
+    result = gx.least_squares(lambda p: populations(p) - y, 1.05 * truth)
+    assert result.success
+    assert_allclose(result.params, truth, 0.05)
