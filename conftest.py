@@ -1,9 +1,11 @@
 """Fixtures for the tests, and the names that every example in the docs may use."""
 
+import gc
 import os
 
 # Compiling is most of the tests' time, and parallel workers must not each spin a pool of threads.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ import pytest
 import gradtx
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and JAX's caches keep them.
 
 
 @pytest.fixture(autouse=True)

@@ -15,11 +15,13 @@ POINTS = np.linspace(-1, 1, 64)
 
 
 class Network(nn.Module):
+    width: int = 16
+
     @nn.compact
     def __call__(self, x):
         hidden = x[None]
         for _ in range(2):
-            hidden = nn.tanh(nn.Dense(16, param_dtype=x.dtype)(hidden))
+            hidden = nn.tanh(nn.Dense(self.width, param_dtype=x.dtype)(hidden))
         return (1 - x**2) * nn.Dense(1, param_dtype=x.dtype)(hidden)[0]  # Zero at both ends.
 
 

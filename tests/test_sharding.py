@@ -119,6 +119,7 @@ def test_factors_never_travel(method, mesh):
     assert moved and not any(",64,64]" in shapes for shapes in moved)
 
 
+@pytest.mark.slow
 def test_drivers_and_diagnostics(mesh):
     data = np.float32(np.random.default_rng(1).normal(1, 0.1, size=(64, 16)))
     fun = lambda params, x: loss(jax.tree.map(lambda p: p * x.mean(), params))

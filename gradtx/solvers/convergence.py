@@ -252,7 +252,7 @@ def _is_stuck(search: Search, decrease: jax.Array) -> jax.Array:
     is_unexplored = on_some_side(Side.SEARCHING) | (on_some_side(Side.CURVES_AWAY) & leads_down)
     # An inner solver's tolerance leaves a gradient a little off. One that is far off is wrong.
     falls = _falls(search).clip(0)
-    promised = jnp.where(rises_on_both, falls / (search.rises + falls) * falls / 4, 0)
+    promised = jnp.where(rises_on_both, falls / search.rises * falls / 4, 0)
     is_wrong = promised > margin + 1e-5 * (decrease + abs(frame.value))
     return (is_kink | is_unexplored | is_wrong | on_some_side(Side.UNDEFINED)).any()
 

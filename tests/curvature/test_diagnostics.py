@@ -37,7 +37,7 @@ def spectra(n):
     }
 
 
-@pytest.mark.parametrize("n", [6, 3000])
+@pytest.mark.parametrize("n", [6, pytest.param(3000, marks=pytest.mark.slow)])
 def test_known_spectra_and_errors_that_cover(n, dtype):
     x = np.zeros(n)
     for name, values in spectra(n).items():

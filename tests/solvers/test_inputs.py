@@ -59,6 +59,7 @@ def test_a_model_with_one_mode_gives_a_fit_its_errors_and_its_derivative(model):
     assert_allclose(errors, np.diag(covariance) ** 0.5, 1e-3)
 
 
+@pytest.mark.slow
 def test_diffrax_with_its_default_adjoint():
     result = gx.least_squares(lambda p: by_diffrax(p) - Y, [1, 1])
     assert result.success

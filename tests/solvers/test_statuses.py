@@ -107,6 +107,7 @@ def test_noise_from_a_high_baseline():
     assert_allclose(result.params, [3.055, 1.014], 3e-3)
 
 
+@pytest.mark.slow
 def test_noise_from_an_ode_solvers_tolerance():
     def populations(p):
         rates = lambda z, _: jnp.stack([p[0] - p[1] * z[1], p[2] * z[0] - p[3]]) * z

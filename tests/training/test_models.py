@@ -122,6 +122,7 @@ def test_a_callback_sees_each_evaluation_and_can_stop_the_run():
     assert seen == list(zip([4, 8, 12], result.history.held_out.tolist(), strict=True))
 
 
+@pytest.mark.slow
 def test_a_killed_run_equals_an_unbroken_one(tmp_path):
     command, root = [sys.executable, "-m", "tests.saved_fits", tmp_path], Path(__file__).parents[2]
     with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE) as process:
