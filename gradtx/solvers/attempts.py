@@ -183,6 +183,7 @@ def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search
     run = run._replace(
         best=v.select(is_decided, end, run.best),
         undetermined=v.select(counts, v.unravel(outcome.undetermined, point.x), run.undetermined),
+        extent=v.select(again, v.each(jnp.abs, solve.start), run.extent),
         evaluations=run.evaluations + search.rounds * len(search.points),
         status=jnp.where(going, RUNNING, ending),
     )

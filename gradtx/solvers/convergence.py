@@ -262,6 +262,6 @@ def _undetermined(search: Search, eps: float) -> jax.Array:
     directions, _, resolved, scale = search.frame.axes
     is_close = search.distances.min(axis=0) <= eps**0.5 * search.frame.sizes
     is_held = (search.sides == Side.RISES).all(axis=0) & is_close & ~search.is_zero
-    is_loose = (~resolved & ~is_held) | (search.sides == Side.CURVES_AWAY).all(axis=0)
+    is_loose = (~resolved & ~is_held) | (search.sides == Side.CURVES_AWAY).any(axis=0)
     shares = jnp.where(is_loose, (scale[:, None] * directions) ** 2, 0).sum(axis=1)
     return jnp.where(scale > 0, shares > 1e3 * eps, ((directions != 0) & is_loose).any(axis=1))

@@ -57,7 +57,7 @@ def begin(
 
 def floor(eps: float, scale: Vector, extent: Vector) -> jax.Array:
     """A loss that tends to 0 at 0 would shrink until it underflows. This is near enough."""
-    sizes = v.each(lambda d, r: v.nonzero(d * r, jnp.inf), scale, extent)
+    sizes = v.each(lambda d, r: v.nonzero(d * jnp.minimum(r, 1), jnp.inf), scale, extent)
     least = jnp.nan_to_num((eps**2 * v.least(sizes)) ** 2, posinf=0)
     return least + jnp.finfo(least.dtype).tiny / eps
 

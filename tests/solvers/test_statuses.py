@@ -24,6 +24,12 @@ def test_generated_problems(name):
         assert verdict in ("right", "missed"), seed
 
 
+def test_an_attempt_that_ran_away_does_not_blunt_the_next_ones_test():
+    name, made = "peak from far", generated.instance("peak from far", 2011, np.float32)
+    verdict = generated.judged(name, made, *generated.with_gradtx(name, made, made.start))
+    assert verdict != "false success"
+
+
 def linear_fit(columns, y, start, dtype):
     """The result, its cost in float64, and the least cost."""
     a, start = np.stack(columns, axis=1), np.full(len(columns), start, dtype)
