@@ -39,6 +39,7 @@ def read(name):
     return flax.serialization.msgpack_restore((ROOT / "tests" / name).read_bytes())
 
 
+@pytest.mark.slow
 def test_each_format_restores_and_goes_on_bit_for_bit_in_a_new_process(tmp_path):
     old, recorded, expected = read("format_1.msgpack"), read("format_2.msgpack"), {}
     assert recorded.keys() == set(METHODS) > old.keys()

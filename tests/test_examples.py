@@ -43,6 +43,7 @@ def test_two_processes_agree_with_one():
     assert two == pytest.approx(one, 1e-3) and two[0] < 0.5
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_model_from_a_folder(tmp_path):
     rng, letters = np.random.default_rng(0), "abcdefgh"
     shapes = {

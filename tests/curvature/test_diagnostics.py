@@ -115,6 +115,7 @@ def network():
     return (loss, params, x, y), np.asarray(hessian, float)
 
 
+@pytest.mark.slow
 def test_network_against_its_dense_hessian():
     problem, hessian = network()
     values, params = np.linalg.eigvalsh(hessian), problem[1]
@@ -150,6 +151,7 @@ def test_noise_scale_against_every_examples_gradient():
 
 
 @pytest.mark.parametrize("lib", [gx, optax])
+@pytest.mark.slow
 def test_report_uses_adams_preconditioner(lib):
     (loss, params, x, y), hessian = network()
     tx, grads = lib.adam(1e-3, eps=1e-3), jax.grad(loss)(params, x, y)

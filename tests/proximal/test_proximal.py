@@ -149,6 +149,7 @@ def test_a_loss_that_is_not_quadratic_on_the_simplex():
     np.testing.assert_allclose(result.params, jax.nn.softmax(-costs), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_sparse_group_lasso_with_more_features_than_rows(x64):
     rng = np.random.default_rng(0)
     x, labels = rng.normal(size=(100, 600)), np.arange(600) // 6
