@@ -21,7 +21,8 @@ from gradtx.core.rounding import Remainder
 from gradtx.core.rule import Context, Rule
 from gradtx.settings import Leaves, Schedule, Selection, Selector, Tree, signature
 from gradtx.staging.compiling import Static, all_concrete, call_compiled, compiled, partition
-from gradtx.staging.tracing import Traced, depends_on_input, trace
+from gradtx.staging.jaxprs import depends_on_input
+from gradtx.staging.tracing import Traced, trace
 
 # A gradtx transformation can sit inside an Optax wrapper inside a gradtx chain. Only the
 # outermost one sees the final step, so it alone may carry the rounding remainder.

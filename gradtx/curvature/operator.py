@@ -12,7 +12,7 @@ from gradtx.core.leaves import Layout
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Space, Vector
 from gradtx.settings import Tree
-from gradtx.staging.tracing import equations, footprint
+from gradtx.staging.jaxprs import equations, footprint
 
 type Loss = Callable[[Vector], jax.Array]
 

@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from gradtx.settings import Leaves, Tree
-from gradtx.staging.tracing import equations
+from gradtx.staging.jaxprs import equations
 
 _SINGULAR_AT_ZERO = {"pow": 0, "sqrt": 0, "log": 0, "div": 1}  # Which operand.
 _SINGULAR_AT_INFINITY = {"mul", "integer_pow", "square", *_SINGULAR_AT_ZERO}

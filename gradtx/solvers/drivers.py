@@ -84,10 +84,7 @@ def in_stages(call: Call, options: Options, data: tuple) -> Result | None:
     is_concrete = call.is_concrete and isinstance(call.traced, Traced) and all_concrete(data)
     if not (geometry and is_concrete) or options.progress:
         return None
-    is_plain = all(x.dtype == types[0].dtype for x in types) and all(
-        device_count(x) == 1 for x in layout.trainable
-    )
-    if not is_plain or not (options.squares or size <= FEW_PARAMETERS):
+    if not (_can_join(data[0]) and (options.squares or size <= FEW_PARAMETERS)):
         return None
 
     params, solve = call_compiled(_start, geometry, options, data)

@@ -20,7 +20,7 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Vector, matmul
 from gradtx.second_order.models import Curvature, dense_hessian, dense_jacobian, matrix_free
 from gradtx.second_order.objective import Domain, Point
-from gradtx.staging.tracing import footprint
+from gradtx.staging.jaxprs import footprint
 
 DENSE_HESSIAN, DENSE_JACOBIAN, JACOBIAN_ENTRIES = 500, 1_000, 30_000_000
 FEW_PARAMETERS = 20  # With more, quasi-Newton steps save enough Hessians to be worth it.
@@ -40,6 +40,10 @@ class Axes(NamedTuple):
     curvatures: jax.Array
     resolved: jax.Array  # Whether the curvature stands clear of rounding.
     scale: jax.Array  # How much each parameter matters, or 0 if it does not.
+
+
+def column_norms(matrix: jax.Array) -> jax.Array:
+    return jax.vmap(lambda column: norm([column]), 1)(matrix)
 
 
 def half_sum_of_squares(residuals: Vector) -> jax.Array:
@@ -142,7 +146,7 @@ class Jacobian(Geometry):
     def _parts(sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:
         matrix = jnp.where(jnp.isfinite(sample.matrix), sample.matrix, 0)
         factor = matrix[:, :-1]
-        return factor, matrix[:, -1], jax.vmap(lambda column: norm([column]), 1)(factor)
+        return factor, matrix[:, -1], column_norms(factor)
 
     def curvature(
         self, sample: Sample, bounds: Any, largest: Any, is_round: Any

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from gradtx.arrays.numerics import norm
@@ -14,7 +13,7 @@ from gradtx.linalg.vectors import JoinedSpace
 from gradtx.settings import Tree
 from gradtx.solvers.bounds import as_bounds, as_vectors
 from gradtx.solvers.derivatives import with_derivatives
-from gradtx.solvers.geometry import DENSE_JACOBIAN, Jacobian
+from gradtx.solvers.geometry import DENSE_JACOBIAN, Jacobian, column_norms
 from gradtx.solvers.precision import Call, in_its_precision
 from gradtx.staging.compiling import call_compiled
 
@@ -53,7 +52,7 @@ def _standard_errors(residuals: Callable, data: tuple) -> Tree:
     fun, bounds = with_derivatives(residuals), as_vectors(data[1], space)
     geometry = Jacobian(v.epsilon(*space.point), ())
     point, (jacobian, values) = geometry.evaluate(lambda x: fun(space.join(x)), None, space.point)
-    norms = jax.vmap(lambda column: norm([column]), 1)(jacobian)
+    norms = column_norms(jacobian)
     jacobian_in_units = jacobian / v.nonzero(norms)
     if free := geometry.domain(bounds, point.x).free_entries(point):
         is_free = v.ravel(free) != 0

@@ -12,7 +12,8 @@ from gradtx.arrays.dtypes import widen
 from gradtx.curvature.operator import scalar_loss
 from gradtx.data import count_examples, mean_over_batches, take_rows
 from gradtx.settings import Tree, signature
-from gradtx.staging.tracing import footprint, trace
+from gradtx.staging.jaxprs import footprint
+from gradtx.staging.tracing import trace
 from gradtx.training.models import Model
 
 EVALUATION_BATCH = 1024

@@ -17,7 +17,7 @@ from gradtx.arrays.dtypes import strong
 from gradtx.progress_bar import open_bar
 from gradtx.settings import COUNT, Tree, signature
 from gradtx.staging.compiling import call_compiled
-from gradtx.staging.tracing import footprint
+from gradtx.staging.jaxprs import footprint
 from gradtx.training.batching import batching, held_out_arrays, is_stream
 from gradtx.training.loop import Trainer, begin, check_noise, was_diverging
 from gradtx.training.losses import Call, Loss, Metrics
