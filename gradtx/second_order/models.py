@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from gradtx.arrays.loops import while_loop
 from gradtx.arrays.numerics import norm
+from gradtx.linalg import small
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
 from gradtx.linalg.vectors import Product, Vector, matmul
@@ -109,7 +110,7 @@ def dense_hessian(point: Point, hessian: jax.Array, unscaled: Any = False) -> Cu
     def model(free: Vector | None) -> Model:
         weight = 1 / scale if free is None else v.ravel(free) / scale
         matrix = hessian * weight * weight[:, None] + jnp.diag(weight == 0)
-        values, vectors = jnp.linalg.eigh(matrix, symmetrize_input=False)
+        values, vectors = small.eigh(matrix)
         basis = weight[:, None] * vectors
         floor = v.epsilon(*point.x) * jnp.maximum(abs(values).max(), 1)
         slopes = matmul(jnp.where(weight == 0, 0, gradient), basis)
@@ -129,11 +130,10 @@ def dense_jacobian(
 
     def model(free: Vector | None) -> Model:
         mask = jnp.ones_like(scale) if free is None else v.ravel(free)
-        left, singular, right = jnp.linalg.svd(factor * mask, full_matrices=False)
-        floor = (4 * v.epsilon(*point.x)) ** 2 * jnp.maximum(singular[0], 1) ** 2
+        left, singular, right = small.svd(factor * mask)
+        floor = (4 * v.epsilon(*point.x)) ** 2 * jnp.maximum(singular[-1], 1) ** 2
         slopes = jnp.where(singular**2 > floor, singular * matmul(target, left), 0)
-        basis = (mask / scale)[:, None] * right.T
-        return Spectral(point, singular[::-1] ** 2, basis[:, ::-1], slopes[::-1], floor)
+        return Spectral(point, singular**2, (mask / scale)[:, None] * right, slopes, floor)
 
     def multiply(u: Vector) -> Vector:
         return v.unravel(scale * matmul(matmul(factor, scale * v.ravel(u)), factor), u)

@@ -15,6 +15,7 @@ from gradtx.solvers.record import Run, with_step
 from gradtx.solvers.result import RUNNING
 
 _MOST_IDLE = 4
+_STEPS_BETWEEN_LEAPS = 32
 
 
 class Descent(NamedTuple):
@@ -25,6 +26,8 @@ class Descent(NamedTuple):
     uncorrected: Sample
     is_correction: jax.Array
     is_jump: jax.Array  # The next point is taken whatever its loss.
+    is_leap: jax.Array  # It doubles the way since `anchor`, and is taken if it is lower.
+    anchor: Vector
     is_round: jax.Array
     largest: Any  # What the geometry remembers.
     least_remaining: jax.Array
@@ -47,6 +50,8 @@ def begin(
         uncorrected=blank,
         is_correction=no,
         is_jump=~no,
+        is_leap=no,
+        anchor=x,
         is_round=is_round,
         largest=jnp.zeros((2, v.size(x)), zero.dtype) if geometry.is_dense else None,
         least_remaining=zero + jnp.inf,
@@ -71,11 +76,13 @@ def step(
     is_better = sample.point.finite & (sample.point.value < old.uncorrected.point.value)
     sample = v.select(old.is_correction & ~is_better, old.uncorrected, sample)
     needs_correction = is_poor(start, old.trial, sample.point, rounding) & geometry.is_dense
-    needs_correction &= ~old.is_correction & ~old.is_jump
+    is_modelled = ~old.is_jump & ~old.is_leap
+    needs_correction &= ~old.is_correction & is_modelled
 
     verdict = assess(domain, start, old.trial, sample.point, old.verdict, rounding, 4 * rounding)
-    unjudged = old.verdict._replace(accepted=old.is_jump, exhausted=jnp.array(False))
-    verdict = v.select(needs_correction | old.is_jump, unjudged, verdict)
+    has_leapt = old.is_leap & sample.point.finite & (sample.point.value < start.value - rounding)
+    unjudged = old.verdict._replace(accepted=old.is_jump | has_leapt, exhausted=jnp.array(False))
+    verdict = v.select(needs_correction | ~is_modelled, unjudged, verdict)
     here = v.select(verdict.accepted, sample, old.here)
     point, is_first = here.point, old.run.evaluations == 0
     is_step = verdict.accepted & (~old.is_jump | (point.value < old.run.best.value))
@@ -95,12 +102,16 @@ def step(
     if proposal.solve:
         back_down = corrected(domain, point, curvature, proposal.solve, sample.point)
         trial = trial._replace(x=v.select(needs_correction, back_down, trial.x))
+    # A pattern move, as in Hooke and Jeeves's search, ends a crawl over bumps or along a valley.
+    leaps = has_leapt | (is_step & (run.steps % _STEPS_BETWEEN_LEAPS == 0))
+    landing = domain.move(point.x, v.difference(point.x, old.anchor))
+    trial = trial._replace(x=v.select(leaps, landing, trial.x))
 
     # Below the loss's rounding, the model's promise still shows whether the steps gain digits.
     gains_digits = proposal.remaining < 0.5 * old.least_remaining
     has_progressed = verdict.accepted & ((start.value - point.value > rounding) | gains_digits)
     is_small = verdict.accepted | (old.trial.promised <= 16 * rounding)
-    is_idle = is_small & (verdict.radius <= old.verdict.radius) & ~needs_correction
+    is_idle = is_small & (verdict.radius <= old.verdict.radius) & ~needs_correction & ~old.is_leap
     idle = jnp.where(has_progressed, 0, old.idle + is_idle)
     enough = jnp.maximum(here.rounding / 1e4, floor(geometry.eps, curvature.scale, run.extent))
     is_whole = v.equal(verdict.free or [], domain.free_entries(point) or [])
@@ -114,6 +125,8 @@ def step(
         uncorrected=sample,
         is_correction=needs_correction,
         is_jump=jnp.array(False),
+        is_leap=leaps,
+        anchor=v.select(old.is_leap & ~has_leapt, point.x, old.anchor),
         largest=largest,
         least_remaining=jnp.minimum(old.least_remaining, proposal.remaining),
         idle=idle,

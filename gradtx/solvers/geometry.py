@@ -25,6 +25,7 @@ from gradtx.staging.jaxprs import footprint
 DENSE_HESSIAN, DENSE_JACOBIAN, JACOBIAN_ENTRIES = 500, 1_000, 30_000_000
 FEW_PARAMETERS = 20  # With more, quasi-Newton steps save enough Hessians to be worth it.
 _PROBE_MEMORY = 2**27  # Bytes.
+_PROBED_IN_TURN = 8  # Parameters.
 
 
 class Sample(NamedTuple):
@@ -80,6 +81,8 @@ class Geometry:
         """The loss and its gradient at each row of `points`."""
         at = jax.jit(jax.value_and_grad(lambda flat: self.loss(fun)(v.unravel(flat, like))))
         most = max(_PROBE_MEMORY // max(footprint(jax.make_jaxpr(at)(points[0])), 1), 1)
+        if v.size(like) <= _PROBED_IN_TURN:  # Under `vmap`, the batch then stays in the cache.
+            most = 1
         if most >= len(points):
             return jax.vmap(at)(points)
         size = next(size for size in range(most, 0, -1) if len(points) % size == 0)
