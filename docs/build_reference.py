@@ -20,6 +20,7 @@ SECTIONS = {
     "second_order": "Second order",
     "proximal": "Penalties and projections",
     "solvers": "Solvers",
+    "constraints": "Constraints",
     "training": "Training",
     "curvature": "Curvature",
     "problems": "Problems",

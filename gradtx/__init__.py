@@ -7,6 +7,7 @@ from types import ModuleType
 import optax
 
 from gradtx import curvature, extend, problems
+from gradtx.constraints.kinds import equal_zero, non_negative
 from gradtx.core.algebra import (
     accumulate,
     carry_rounding,
@@ -76,15 +77,19 @@ from gradtx.proximal.accelerated import proximal_gradient
 from gradtx.proximal.groups import prox_group_lasso
 from gradtx.proximal.projection import project
 from gradtx.proximal.stages import prox_elastic_net, prox_l1
+from gradtx.second_order.anderson import anderson_acceleration
+from gradtx.second_order.lagrangian import augmented_lagrangian
 from gradtx.second_order.line_search import backtracking_search, wolfe_search
 from gradtx.second_order.newton import newton, newton_cg, scale_by_newton
 from gradtx.second_order.objective import with_loss
 from gradtx.second_order.quasi_newton import bfgs, lbfgs, scale_by_bfgs, scale_by_lbfgs
 from gradtx.second_order.search import value_and_grad_from_state
 from gradtx.second_order.tracking import track_sharpness
+from gradtx.solvers.curves import curve_fit
+from gradtx.solvers.equations import fixed_point, root
 from gradtx.solvers.minimize import least_squares, minimize
 from gradtx.solvers.result import Result
-from gradtx.solvers.uncertainty import standard_errors
+from gradtx.solvers.uncertainty import likelihood_errors, standard_errors
 from gradtx.training.fit import fit
 from gradtx.training.ranking import Sweep
 from gradtx.training.result import Fit
@@ -118,7 +123,9 @@ __all__ = [
     "add_decayed_weights",
     "add_epsilon",
     "amsgrad",
+    "anderson_acceleration",
     "apply_updates",
+    "augmented_lagrangian",
     "average_params",
     "backtracking_search",
     "bfgs",
@@ -129,11 +136,14 @@ __all__ = [
     "chain",
     "clip_by_global_norm",
     "curvature",
+    "curve_fit",
     "debiased_ema",
     "describe",
+    "equal_zero",
     "eval_params",
     "extend",
     "fit",
+    "fixed_point",
     "freeze",
     "from_optax",
     "graft",
@@ -148,6 +158,7 @@ __all__ = [
     "leafwise",
     "learning_rate",
     "least_squares",
+    "likelihood_errors",
     "lion",
     "minimize",
     "mix",
@@ -155,6 +166,7 @@ __all__ = [
     "nadam",
     "newton",
     "newton_cg",
+    "non_negative",
     "normuon",
     "on_matrices",
     "orthogonalize",
@@ -172,6 +184,7 @@ __all__ = [
     "recipe",
     "restore_state",
     "rmsprop",
+    "root",
     "running_max",
     "running_norm",
     "running_rms",

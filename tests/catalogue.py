@@ -70,6 +70,8 @@ CATALOGUE = {
     "rmsprop": lambda: gx.rmsprop(0.02, centered=True, momentum=0.5),
     "sgd": lambda: gx.sgd(0.05, 0.5),
     "backtracking_search": lambda: gx.chain(gx.scale(-1), gx.backtracking_search()),
+    "anderson_acceleration": lambda: gx.chain(gx.sgd(0.05), gx.anderson_acceleration(3)),
+    "augmented_lagrangian": lambda: gx.augmented_lagrangian(gx.adam(0.05), gx.non_negative(bowl)),
     "bfgs": gx.bfgs,
     "lbfgs": gx.lbfgs,
     "newton": gx.newton,

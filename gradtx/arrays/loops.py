@@ -1,4 +1,4 @@
-"""Values that may come to differ between the devices of a `shard_map`."""
+"""Loops, and values that may come to differ between the devices of a `shard_map`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +23,23 @@ def varying_with(fn: Callable, tree: Any) -> Any:
         return tree
     output = jax.eval_shape(lambda: sum(jnp.sum(x) for x in jax.tree.leaves(fn(tree))))
     return jax.tree.map(lambda x: varying_as(x, output), tree)
+
+
+def repeat(body: Callable, carry: Any) -> Any:
+    """`body` for as long as the carry is `going`. Outside any trace, Python runs the loop."""
+    if isinstance(carry.going, jax.core.Tracer):
+        return while_loop(lambda carry: carry.going, body, carry)
+    while carry.going:
+        carry = body(carry)
+    return carry
+
+
+def when(condition: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """Like `lax.cond`, but under `vmap` it still costs nothing if no member needs it."""
+    if not isinstance(condition, jax.core.Tracer):
+        return compute() if condition else otherwise
+    body = lambda _: (jnp.array(False), compute())
+    return while_loop(lambda carry: carry[0], body, (condition, otherwise))[1]
 
 
 def while_loop[T](condition: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:

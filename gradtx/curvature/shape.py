@@ -8,14 +8,18 @@ import jax.numpy as jnp
 
 from gradtx.arrays.label import Label
 from gradtx.arrays.numerics import norm
+from gradtx.constraints.bounds import as_bounds
+from gradtx.constraints.kinds import Constraints, Values, as_constraints, outputs_of, values_of
+from gradtx.curvature.constrained import restricted
 from gradtx.curvature.eigen import EXACT_BOTTOM, both_ends
 from gradtx.curvature.local import Estimate, Local, Query
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
 from gradtx.linalg.lanczos import Eigenpair, top_eigenpair
-from gradtx.settings import Count, OptionalCount, Tree, checked
+from gradtx.settings import Count, Leaves, OptionalCount, Tree, checked
+from gradtx.staging.tracing import trace
 
-KINDS = "unresolved", "minimum", "maximum", "saddle", "degenerate", "not stationary"
+KINDS = "unresolved", "minimum", "maximum", "saddle", "degenerate", "not stationary", "infeasible"
 
 
 class Condition(NamedTuple):
@@ -131,9 +135,13 @@ def _in_own_units(local: Local, tolerance: float) -> jax.Array:
     return jnp.where(settled, kind, KINDS.index("degenerate"))
 
 
+def _tolerance(local: Local) -> float:
+    return max(local.eps**0.5, 1e-6)
+
+
 def classification(local: Local, low: Eigenpair, high: Eigenpair) -> Classification:
     top = jnp.maximum(abs(low.value), abs(high.value))
-    size, tolerance = jnp.maximum(norm(local.x), 1), max(local.eps**0.5, 1e-6)
+    size, tolerance = jnp.maximum(norm(local.x), 1), _tolerance(local)
     # Damping keeps the gradient's rounding error, along a flat direction, from counting as a step.
     damping = (1e-3 + 16 * local.eps / tolerance) * top
     damped = lambda u: v.add_scaled(local.product(u), damping, u)
@@ -167,11 +175,22 @@ def _classify(local: Local, max_products: int) -> Classification:
     return classification(local, *both_ends(local, max_products))
 
 
+def _classify_within(local: Local, max_products: int, *limits: Any) -> Classification:
+    inside, is_feasible, has_room, presses = restricted(local, *limits, _tolerance(local))
+    found = _classify(inside, max_products)
+    code = jnp.where(presses & (found.kind == "maximum"), KINDS.index("saddle"), found.kind.code)
+    code = jnp.where(is_feasible, code, KINDS.index("infeasible"))
+    ends = (x._replace(value=jnp.where(has_room, x.value, jnp.inf)) for x in found[1:3])
+    return Classification(Label(code, KINDS), *ends, found.escape)
+
+
 @checked
 def classify(
     fun: Callable,
     params: Tree,
     *args: Any,
+    bounds: tuple[Tree, Tree] | None = None,
+    constraints: Constraints = (),
     max_products: Count = 1000,
     batch_size: OptionalCount = None,
     key: jax.Array | None = None,
@@ -182,8 +201,23 @@ def classify(
     whatever the loss's scale. Past 2,048 parameters the answer is "unresolved" if Lanczos cannot
     settle the sign of an end of the spectrum.
 
+    With `bounds` or `constraints`, as for `minimize`, the point may be "infeasible". Otherwise the
+    Lagrangian is classified along the directions that the limits which hold the point leave open.
+    The ends of the spectrum are of those directions, and infinite if there is none.
+
     >>> gradtx.curvature.classify(lambda p: p[0] ** 2 - p[1] ** 2, [0, 0]).kind
     'saddle'
     """
-    query = Query(fun, params, args, batch_size, key)
-    return query.answer(_classify, max_products)
+    query, constraints = Query(fun, params, args, batch_size, key), as_constraints(constraints)
+    if bounds is None and not constraints:
+        return query.answer(_classify, max_products)
+    layout = query.layout
+
+    def values(leaves: Leaves, *args: Any) -> Values:
+        params = layout.place(leaves, layout.leaves)
+        return values_of(constraints, outputs_of(constraints, params, *args))
+
+    with v.full_precision():
+        traced = trace(values, layout.types, *query.args) if constraints else None
+    bounds = as_bounds(bounds, layout.place(layout.trainable))
+    return query.answer(_classify_within, max_products, bounds, traced)

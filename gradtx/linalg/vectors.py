@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.arrays.dtypes import cast, wide, widen
-from gradtx.arrays.loops import varying_as, while_loop
+from gradtx.arrays.loops import varying_as
+from gradtx.arrays.loops import when as when
 from gradtx.arrays.numerics import all_zero, combine, hash_bits, positions
 from gradtx.arrays.numerics import nonzero as nonzero
 from gradtx.arrays.placement import is_split, replicated, split_like
@@ -150,12 +151,6 @@ def least(x: Vector) -> jax.Array:
 
 def select(condition: jax.Array, a: Any, b: Any) -> Any:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
-
-
-def when(condition: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
-    """Like `lax.cond`, but under `vmap` it still costs nothing if no member needs it."""
-    body = lambda _: (jnp.array(False), compute())
-    return while_loop(lambda carry: carry[0], body, (condition, otherwise))[1]
 
 
 def project(stacks: Leaves, x: Vector) -> jax.Array:

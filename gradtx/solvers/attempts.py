@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradtx.arrays.loops import while_loop
+from gradtx.arrays.loops import repeat
 from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
@@ -21,7 +21,7 @@ from gradtx.solvers import convergence, descent
 from gradtx.solvers.convergence import Evaluated, Search
 from gradtx.solvers.descent import Descent
 from gradtx.solvers.frame import frame_at
-from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry, Sample
+from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry
 from gradtx.solvers.record import Run
 from gradtx.solvers.result import (
     CONVERGED,
@@ -92,8 +92,7 @@ def finish(oracle: Oracle, solve: Solve, stage: Callable) -> Run:
     """`stage` binds each piece of the solver's logic to the geometry, and may compile it."""
 
     def step(solve: Solve, old: Descent) -> Descent:
-        sample = stage(_sample)(*oracle.evaluate(old.trial.x))
-        new = stage(descent.step)(old, sample, solve.bounds, solve.limit)
+        new = stage(_step)(old, oracle.evaluate(old.trial.x), solve.bounds, solve.limit)
         if oracle.report:
             oracle.report(new.run)
         return new
@@ -102,28 +101,18 @@ def finish(oracle: Oracle, solve: Solve, stage: Callable) -> Run:
         straight = Evaluated(search.points, *oracle.probe(search.points))
         points, matters = stage(_on_valley_floors)(search, straight.gradients)
         again = lambda: Evaluated(points, *oracle.probe(points))
-        if isinstance(matters, jax.core.Tracer):
-            return stage(_advance)(search, straight, v.when(matters, again, straight))
-        return stage(_advance)(search, straight, again() if matters else straight)
+        return stage(_advance)(search, straight, v.when(matters, again, straight))
 
     def descend_and_test(solve: Solve) -> Solve:
-        stalled = _repeat(functools.partial(step, solve), stage(_begin)(solve))
-        search = _repeat(probe, stage(_begin_test)(solve, stalled))
+        stalled = repeat(functools.partial(step, solve), stage(_begin)(solve))
+        search = repeat(probe, stage(_begin_test)(solve, stalled))
         return stage(_conclude)(solve, stalled, search)
 
-    return _repeat(descend_and_test, solve).run
+    return repeat(descend_and_test, solve).run
 
 
-def _repeat(body: Callable, carry: Any) -> Any:
-    if isinstance(carry.going, jax.core.Tracer):
-        return while_loop(lambda carry: carry.going, body, carry)
-    while carry.going:
-        carry = body(carry)
-    return carry
-
-
-def _sample(geometry: Geometry, *evaluated: Any) -> Sample:
-    return geometry.sample(*evaluated)
+def _step(geometry: Geometry, old: Descent, evaluated: tuple, *limits: Any) -> Descent:
+    return descent.step(geometry, old, geometry.sample(*evaluated), *limits)
 
 
 def _on_valley_floors(geometry: Geometry, *args: Any) -> tuple[jax.Array, jax.Array]:

@@ -115,7 +115,8 @@ def step(
     idle = jnp.where(has_progressed, 0, old.idle + is_idle)
     enough = jnp.maximum(here.rounding / 1e4, floor(geometry.eps, curvature.scale, run.extent))
     is_whole = v.equal(verdict.free or [], domain.free_entries(point) or [])
-    stalled = (proposal.remaining <= enough) & ~proposal.curves_down & is_whole
+    # One step is always tried, since a caller may need digits that the loss does not show.
+    stalled = (proposal.remaining <= enough) & ~proposal.curves_down & is_whole & ~old.is_jump
     stalled |= (verdict.exhausted & ~verdict.accepted) | (idle >= _MOST_IDLE)
     return old._replace(
         run=run,

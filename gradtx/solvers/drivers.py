@@ -1,229 +1,150 @@
-"""The two ways to run a solve: in stages from Python, or as one program with derivatives."""
+"""Chooses how a solve runs, for the user or for a solver that is made of several solves."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.arrays.dtypes import is_narrow
-from gradtx.arrays.label import Label
-from gradtx.arrays.placement import device_count
+from gradtx.constraints.bounds import as_bounds
+from gradtx.core.algebra import chain
 from gradtx.core.leaves import Layout
-from gradtx.core.optimizer import Optimizer
 from gradtx.core.rule import Rule
-from gradtx.core.transformation import rule_of
-from gradtx.curvature.operator import Loss
-from gradtx.linalg import vectors as v
-from gradtx.linalg.vectors import JoinedSpace, Space, Vector
-from gradtx.progress_bar import Bar
-from gradtx.proximal.penalty import Penalty, penalty_of
-from gradtx.second_order.objective import Objective, Problem
-from gradtx.second_order.quasi_newton import bfgs, lbfgs
-from gradtx.settings import Tree
-from gradtx.solvers.attempts import Oracle, finish, prepare
-from gradtx.solvers.bounds import admits_a_value, as_vectors
-from gradtx.solvers.derivatives import with_derivatives
-from gradtx.solvers.geometry import (
-    DENSE_HESSIAN,
-    FEW_PARAMETERS,
-    Geometry,
-    dense_geometry,
-    half_sum_of_squares,
-)
+from gradtx.core.transformation import Stage, for_compiling, rule_of
+from gradtx.linalg.vectors import Space, Vector
+from gradtx.settings import Interval, Tree
 from gradtx.solvers.implicit import Inputs, differentiable
-from gradtx.solvers.method import Plan, solve
-from gradtx.solvers.precision import Call
-from gradtx.solvers.record import Run, not_begun
-from gradtx.solvers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
-from gradtx.staging.compiling import HASTY, all_concrete, call_compiled, compiled
-from gradtx.staging.tracing import Traced
+from gradtx.solvers.precision import Call, in_its_precision, traced_call
+from gradtx.solvers.problem import Options, Start, result_of, space_of, spread
+from gradtx.solvers.program import as_one_program
+from gradtx.solvers.record import Run
+from gradtx.solvers.result import Result
+from gradtx.solvers.stages import in_stages
+from gradtx.staging.compiling import call_compiled, partition
 
-_LIGHT = 2**20  # So little work takes less time than compiling well, or a second time.
+type Solver = Callable[[Call, Rule | None, Options, Start], Result]
 
-
-class Options(NamedTuple):
-    squares: bool
-    max_steps: int
-    has_aux: bool
-    history: bool | str
-    progress: bool
+_STEPS = Interval(0, 2**31 - 1, integer=True)
 
 
-def _space(params: Tree, joined: bool) -> Space:
-    given = Layout(params)
-    return (JoinedSpace if joined else Space)(Layout(given.place(given.arrays)))
-
-
-def _can_join(params: Tree) -> bool:
-    x = _space(params, False).point
-    return all(a.dtype == x[0].dtype and device_count(a) == 1 for a in x)
-
-
-def _main_output(fun: Callable, space: Space) -> Callable[[Vector], Any]:
-    main = with_derivatives(lambda leaves: fun(leaves)[0])
-    return lambda x: main(space.join(x))
-
-
-def _spread(space: Space, bounds: Any) -> tuple[Any, jax.Array]:
-    """The bounds as vectors, and the status that they give."""
-    if not bounds:
-        return None, jnp.int32(RUNNING)
-    bounds = as_vectors(bounds, space)
-    return bounds, jnp.int32(jnp.where(v.everywhere(admits_a_value, *bounds), RUNNING, BAD_BOUNDS))
-
-
-def in_stages(call: Call, options: Options, data: tuple) -> Result | None:
-    """The result of a small problem outside any trace, for which only the loss is compiled."""
-    layout, main = Layout(data[0]), call.shapes[0]
-    types, size = layout.types, layout.real_size
-    eps = v.epsilon(*types, *jax.tree.leaves(main))
-    geometry = dense_geometry(size, v.size(main) if options.squares else None, eps)
-    is_concrete = call.is_concrete and isinstance(call.traced, Traced) and all_concrete(data)
-    if not (geometry and is_concrete) or options.progress:
-        return None
-    if not (_can_join(data[0]) and (options.squares or size <= FEW_PARAMETERS)):
-        return None
-
-    params, solve = call_compiled(_start, geometry, options, data)
-    fun = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, call.traced)
-    oracle = _oracle(geometry, fun, params, solve.bounds, solve.x)
-    run = finish(oracle, solve, functools.partial(_stage, geometry))
-    needs_fun = options.has_aux or any(map(is_narrow, layout.trainable))
-    return call_compiled(_staged_result, fun if needs_fun else None, options, (params, run))
-
-
-def _oracle(geometry: Geometry, fun: Traced, params: Tree, bounds: Any, x: Vector) -> Oracle:
-    is_light = v.size(x) ** 2 * fun.program.work <= _LIGHT
-    evaluate = compiled(_evaluate, geometry, fun, example=(params, bounds, x), hasty=is_light)
-
-    def probe(points: jax.Array) -> tuple:
-        if not is_light:
-            return call_compiled(_probe, geometry, fun, (params, points))
-        found = [evaluate((params, bounds, [row]))[0] for row in np.asarray(points)]
-        return np.array([p.value for p in found]), np.array([p.gradient[0] for p in found])
-
-    return Oracle(lambda x: evaluate((params, bounds, x)), probe)
-
-
-def _start(geometry: Geometry, options: Options, data: tuple) -> tuple:
-    space = _space(data[0], True)
-    bounds, status = _spread(space, data[1])
-    x = geometry.domain(bounds, space.point).project(space.point)
-    run = not_begun(x, status, options.max_steps, options.history)
-    return data[0], prepare(geometry, run, bounds, x, options.max_steps, retries=True)
-
-
-@functools.lru_cache(512)
-def _stage(geometry: Geometry, logic: Callable) -> Callable:
-    options = HASTY if geometry.shape[1] <= FEW_PARAMETERS else None
-    return jax.jit(functools.partial(logic, geometry), compiler_options=options)
-
-
-def _evaluate(geometry: Geometry, fun: Callable, data: tuple) -> tuple:
-    params, bounds, x = data
-    return geometry.evaluate(_main_output(fun, _space(params, True)), bounds, x)
-
-
-def _probe(geometry: Geometry, fun: Callable, data: tuple) -> tuple:
-    space = _space(data[0], True)
-    return geometry.probe(_main_output(fun, space), space.point, data[1])
-
-
-def _staged_result(fun: Any, options: Options, data: tuple) -> Result:
-    return _result(fun, None, options, Layout(data[0]), _space(data[0], True), data[1])
-
-
-def as_one_program(
-    fun: Callable, method: Rule | None, args: tuple, options: Options, data: tuple
-) -> Result:
-    params, bounds = data
-    # The default methods know nothing of trees. On one array they compile and run sooner.
-    joined = method is None and _can_join(params)
-    space = _space(params, joined)
-    bounds, status = _spread(space, bounds)
-    bar = Bar(options.max_steps) if options.progress else None
-    reduce = half_sum_of_squares if options.squares else lambda value: value
-
-    def methods_space(inputs: Inputs) -> Space:
-        return Space(Layout(inputs.start if joined else space.tree(inputs.start)))
-
-    def penalty_in(inputs: Inputs) -> Penalty | None:
-        return penalty_of(inputs.method, methods_space(inputs), inputs.bounds)
-
-    def run_on(inputs: Inputs) -> Run:
-        at, output = methods_space(inputs), jax.jit(_main_output(inputs.fun, space))
-        loss = lambda leaves: reduce(output(at.split(leaves)))
-        objective = Objective(at, loss, Problem(inputs.args, inputs.bounds))
-        plan = _plan(inputs.method, penalty_in(inputs), output, v.size(at.point), options, bar)
-        return solve(objective, plan, inputs.status)
-
-    def loss_near(run: Run, inputs: Inputs) -> Loss:
-        loss, penalty = lambda x: reduce(_main_output(inputs.fun, space)(x)), penalty_in(inputs)
-        sizes = run.envelope_sizes
-        return functools.partial(penalty.envelope, loss, sizes) if penalty and sizes else loss
-
-    inputs = Inputs(fun, method, bounds, space.point, args, status)
-    penalty = penalty_in(inputs)
-    run = differentiable(run_on, loss_near, inputs, bool(bounds and not penalty))
-    if bar:
-        jax.debug.callback(bar.close, run.steps)
-    return _result(fun, penalty, options, Layout(params), space, run)
-
-
-def _result(
-    fun: Any, penalty: Penalty | None, options: Options, given: Layout, space: Space, run: Run
-) -> Result:
-    solution, value = given.restore(space.join(run.best.x)), run.best.value
-    x = space.vector(solution, "the solution")
-    if any(map(is_narrow, given.trainable)):
-        main = fun(space.join(x))[0]
-        value = half_sum_of_squares(main) if options.squares else main
-        value += penalty.value(x) if penalty else 0
-    history = None
-    if run.values is not None:
-        history = History(run.values, run.path and jax.vmap(space.tree)(run.path))
-    success = run.status == CONVERGED
-    return Result(
-        given.pick(solution, "the solution"),
-        value,
-        success,
-        Label(run.status, STATUSES),
-        run.steps,
-        run.evaluations,
-        fun(space.join(x))[1] if options.has_aux else None,
-        history,
-        [(mask != 0) & success for mask in space.join(run.undetermined)],
-    )
-
-
-def _report(bar: Bar, run: Run) -> None:
-    jax.debug.callback(bar.report, run.steps, run.best.value)
-
-
-def _plan(
-    chosen: Rule | None,
-    penalty: Penalty | None,
-    output: Callable,
-    size: int,
+def drive(
+    solver: Solver,
+    outputs: Callable,
+    params: Tree,
+    args: Any,
+    bounds: Any,
+    method: Stage | None,
     options: Options,
-    bar: Bar | None,
-) -> Plan:
-    small, steps, method = size <= DENSE_HESSIAN, options.max_steps, chosen
-    if not (chosen or options.squares or size <= FEW_PARAMETERS):
-        method = rule_of(bfgs() if small else lbfgs())
-    if penalty or not chosen:
-        # A short run is all the method's. A long one leaves room for Newton's method to take over.
-        steps = min(steps, max(steps // (3 if small else 2), 200))
-    return Plan(
-        method=method and Optimizer(method),
-        max_steps=options.max_steps,
-        method_steps=steps,
-        automatic=not chosen,
-        residuals=output if options.squares else None,
-        penalty=penalty,
-        history=options.history,
-        report=functools.partial(_report, bar) if bar else None,
+) -> Result:
+    """Check the input, and run `solver` on `outputs(params, *args)`, a pair that ends in `aux`."""
+    if isinstance(method, str):
+        raise TypeError(f"method must be a transformation such as gradtx.lbfgs(), not {method!r}")
+    if method is not None and any(rule.freezes for rule in rule_of(method).walk()):
+        raise ValueError(
+            "a solver's last steps move every parameter, frozen or not: let the loss close over "
+            "those that must stay, or give them equal bounds"
+        )
+    if options.history not in (False, True, "params"):
+        raise ValueError(f'history must be False, True or "params", not {options.history!r}')
+    options = options._replace(max_steps=_STEPS.check("max_steps", options.max_steps))
+
+    def run(call: Call) -> Result:
+        layout = Layout(call.params)
+        start = Start(layout.place(layout.trainable), as_bounds(bounds, call.params), np.int32(0))
+        rule = None if method is None else for_compiling(chain(method), start.params).rule
+        result = solver(call, rule, options, start)
+        if result.history and not isinstance(result.steps, jax.core.Tracer):
+            length = int(result.steps) + 1
+            result = result._replace(history=jax.tree.map(lambda x: x[:length], result.history))
+        return result._replace(
+            params=layout.place(result.params, layout.leaves),
+            undetermined=result.undetermined and layout.place(result.undetermined),
+        )
+
+    return in_its_precision(outputs, params, args, run)
+
+
+def descend(call: Call, method: Rule | None, options: Options, start: Start) -> Result:
+    """The solver of `minimize` and `least_squares`."""
+    if method is None and not options.progress and (result := in_stages(call, options, start)):
+        return result
+    return call_compiled(as_one_program, call.traced, method, _args(call, method), options, start)
+
+
+def _args(call: Call, method: Rule | None) -> tuple:
+    # Only a function of the user's, such as `newton_cg`'s curvature, can want `args` again.
+    return () if method is None or partition(method)[0].is_closed else call.args
+
+
+def composite(run_on: Callable, sensitivity: Callable) -> Solver:
+    """A solver that is made of several solves. Outside any trace, Python goes from one to the next.
+
+    Both functions take the options and the parameters' space, and then as in `differentiable`.
+    """
+
+    def solver(call: Call, method: Rule | None, options: Options, start: Start) -> Result:
+        arguments = run_on, sensitivity, call.traced, method, _args(call, method), options, start
+        if call.can_stage(start):
+            return _composite(*arguments)
+        return call_compiled(_composite, *arguments)
+
+    return solver
+
+
+def _composite(
+    run_on: Callable,
+    sensitivity: Callable,
+    fun: Callable,
+    method: Rule | None,
+    args: tuple,
+    options: Options,
+    start: Start,
+) -> Result:
+    space = space_of(start.params, False)
+    bounds, status = spread(space, start.bounds)
+    run = differentiable(
+        functools.partial(run_on, options, space),
+        functools.partial(sensitivity, options, space),
+        Inputs(fun, method, bounds, space.point, args, status, start.steps),
+    )
+    return call_compiled(result_of, fun, None, options, False, (start.params, run))
+
+
+def descend_from(
+    x: Vector, run: Run, fun: Callable, space: Space, inputs: Inputs, options: Options
+) -> Run:
+    """`run` after one more solve, from `x`, of a function of the trainable leaves.
+
+    Its best point has no gradient.
+    """
+    params = space.tree(x)
+    call = traced_call(lambda params: (fun(Layout(params).trainable), None), params, ())
+    start = Start(params, inputs.bounds and tuple(map(space.join, inputs.bounds)), run.steps)
+    options = options._replace(has_aux=False)
+    result = descend(call._replace(args=inputs.args), inputs.method, options, start)
+    return call_compiled(_continued, (params, run, result))
+
+
+def _continued(data: tuple[Tree, Run, Result]) -> Run:
+    space, run, result = space_of(data[0], False), data[1], data[2]
+
+    def joined(old: jax.Array, new: jax.Array) -> jax.Array:
+        is_new = (jnp.arange(len(old)) > run.steps) | (run.evaluations == 0)
+        return jnp.where(is_new.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+    values = path = None
+    if result.history:
+        values, path = result.history
+        path = path if path is None else jax.vmap(lambda p: space.vector(p, "the path"))(path)
+        values, path = jax.tree.map(joined, (run.values, run.path), (values, path))
+    return run._replace(
+        best=run.best._replace(x=space.split(result.params), value=result.value),
+        undetermined=space.split(result.undetermined),
+        steps=result.steps,
+        evaluations=run.evaluations + result.evaluations,
+        status=result.status.code,
+        values=values,
+        path=path,
     )

@@ -11,16 +11,19 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from gradtx.arrays.dtypes import cast
 from gradtx.arrays.numerics import norm
 from gradtx.core.rule import Rule
-from gradtx.curvature.operator import Loss, by_differences, has_forward_hessian, hessian_product
+from gradtx.curvature.operator import by_differences, has_forward_hessian, hessian_product
 from gradtx.linalg import vectors as v
 from gradtx.linalg.conjugate_gradient import conjugate_gradient
+from gradtx.linalg.systems import dense_inverse, krylov_solve
 from gradtx.linalg.vectors import Product, Vector, matmul
 from gradtx.second_order.models import dense_hessian, matrix_free
 from gradtx.second_order.objective import Domain, Point
-from gradtx.solvers.geometry import DENSE_HESSIAN
+from gradtx.solvers.geometry import DENSE_HESSIAN, DENSE_JACOBIAN
 from gradtx.solvers.record import Run
 from gradtx.solvers.result import CONVERGED
 from gradtx.staging.compiling import partition
+
+type Solve = Callable[[Vector], tuple[Vector, jax.Array]]  # And whether the matrix is regular.
 
 
 class Inputs(NamedTuple):
@@ -32,19 +35,33 @@ class Inputs(NamedTuple):
     start: Vector
     args: tuple
     status: jax.Array
+    steps: jax.Array
+
+
+class Change(NamedTuple):
+    """The arrays among the inputs that are being differentiated."""
+
+    values: list
+    tangents: list
+    given: Callable[[list], Inputs]  # All the inputs, with other values for those.
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.given(self.values)
+
+
+class Moves(NamedTuple):
+    """The tangents of a solution."""
+
+    x: Vector
+    value: jax.Array
+    multipliers: jax.Array | None = None
 
 
 def differentiable(
-    solve: Callable[[Inputs], Run],
-    loss_near: Callable[[Run, Inputs], Loss],
-    inputs: Inputs,
-    holds_bounds: bool,
+    solve: Callable[[Inputs], Run], sensitivity: Callable[[Run, Change], Moves], inputs: Inputs
 ) -> Run:
-    """`solve(inputs)`, with derivatives that do not pass through its loop.
-
-    `loss_near` gives a smooth loss that has a minimum where the run ended: within the bounds if
-    `holds_bounds`, and otherwise with no constraint.
-    """
+    """`solve(inputs)`, with derivatives that do not pass through its loop."""
     static, leaves, floats = partition(inputs)
 
     @jax.custom_jvp
@@ -59,33 +76,29 @@ def differentiable(
             changed = dict(zip(moving, values, strict=True))
             return static.fill((changed.get(i, old) for i, old in enumerate(arrays)), floats)
 
-        def loss(values: list, x: Vector) -> jax.Array:
-            near = loss_near(jax.lax.stop_gradient(run), given(values))
-            return cast(near(x), run.best.value.dtype)
-
-        values, changes = [arrays[i] for i in moving], [tangents[i] for i in moving]
-        bounds = shifts = None
-        if holds_bounds:
-            bounds, shifts = jax.jvp(lambda values: given(values).bounds, [values], [changes])
-        converged = run.status == CONVERGED
-        x, value = _sensitivity(loss, values, changes, run.best, converged, bounds, shifts)
+        change = Change([arrays[i] for i in moving], [tangents[i] for i in moving], given)
+        x, value, multipliers = sensitivity(run, change)
         zeros = jax.tree.map(lambda a: zero_from_primal(a, symbolic_zeros=True), run)
-        return run, zeros._replace(best=zeros.best._replace(x=x, value=value))
+        best = zeros.best._replace(x=x, value=value)
+        return run, zeros._replace(best=best, multipliers=multipliers)
 
     solution.defjvp(tangent, symbolic_zeros=True)
     return solution(*leaves)
 
 
-def _sensitivity(
-    loss: Callable[[list, Vector], jax.Array],
-    data: list,
-    changes: list,
+def of_stationary_point(
+    smooth_loss: Callable[[Inputs, Vector], jax.Array],
+    bounds_in: Callable[[Inputs], Any],
     point: Point,
-    converged: jax.Array,
-    bounds: Any,
-    shifts: Any,
-) -> tuple[Vector, jax.Array]:
-    """How the solution and its loss move with the data and the bounds. NaN if that is unknown."""
+    status: jax.Array,
+    change: Change,
+    is_minimum: bool = True,
+) -> Moves:
+    """How the point and its loss move with the inputs. NaN if that is unknown."""
+    data, changes, given = change
+    loss = lambda values, x: cast(smooth_loss(given(values), x), point.value.dtype)
+    bounds, shifts = jax.jvp(lambda values: bounds_in(given(values)), [data], [changes])
+    converged = status == CONVERGED
     x = point.x
     free, held = v.each(jnp.ones_like, x), v.zeros_like(x)
     if bounds:
@@ -102,15 +115,28 @@ def _sensitivity(
     push, multiply, multiply_frozen = _second_derivatives(loss, data, x, project)
     value, gradient = push(changes, held)
 
-    def restricted(u: Vector) -> Vector:
-        image = multiply(v.each(jnp.multiply, u, free))
+    def restricted(product: Product, u: Vector) -> Vector:
+        image = product(v.each(jnp.multiply, u, free))
         return v.each(lambda a, b, f: jnp.where(f, a, b), image, u, free)
 
     frozen, free = jax.lax.stop_gradient((point, free))
-    solve = _solver(frozen, multiply_frozen, free, converged)
+    if is_minimum:
+        solve_free = _definite_solver(frozen, multiply_frozen, free)
+    else:
+        solve_free = _indefinite_solver(functools.partial(restricted, multiply_frozen), frozen.x)
+
+    def solve(_: Product, b: Vector) -> Vector:
+        solution, regular = solve_free(b)
+        # Nothing asked, as when only the loss is differentiated, is no reason to fail.
+        asked = norm(b) != 0
+        known = converged & regular | ~asked
+        solution = v.each(lambda s, a, f: jnp.where(f * asked, s, a), solution, b, free)
+        return v.each(lambda s: jnp.where(known, s, jnp.nan), solution)
+
     target = v.each(lambda g, h, f: jnp.where(f, -g, h), gradient, held, free)
-    moved = jax.lax.custom_linear_solve(restricted, target, lambda _, b: solve(b), symmetric=True)
-    return moved, value * jnp.where(converged, 1, jnp.nan)
+    product = functools.partial(restricted, multiply)
+    moved = jax.lax.custom_linear_solve(product, target, solve, symmetric=True)
+    return Moves(moved, value * jnp.where(converged, 1, jnp.nan))
 
 
 def _second_derivatives(
@@ -142,8 +168,15 @@ def _second_derivatives(
     return push, functools.partial(times, hessian), frozen
 
 
-def _solver(point: Point, product: Product, free: Vector, converged: jax.Array) -> Product:
-    """Solves with the Hessian on the free entries, and passes the others through."""
+def _indefinite_solver(product: Product, like: Vector) -> Solve:
+    if v.size(like) > DENSE_JACOBIAN:
+        return lambda b: (krylov_solve(product, product, b), jnp.array(True))
+    inverse = dense_inverse(v.dense(product, like), like)
+    return lambda b: (inverse(b), jnp.array(True))
+
+
+def _definite_solver(point: Point, product: Product, free: Vector) -> Solve:
+    """With the Hessian on the free entries."""
     eps, n = v.epsilon(*point.x), v.size(point.x)
     if n <= DENSE_HESSIAN:
         model: Any = dense_hessian(point, v.dense(product, point.x)).model(free)
@@ -163,12 +196,4 @@ def _solver(point: Point, product: Product, free: Vector, converged: jax.Array) 
             # A step this long for its decrease has gone along a direction with no curvature.
             return found.step, found.converged & (found.decrease >= 4 * eps * found.length**2)
 
-    def solve(b: Vector) -> Vector:
-        solution, regular = solve_free(b)
-        # Nothing asked, as when only the loss is differentiated, is no reason to fail.
-        asked = norm(b) != 0
-        known = converged & regular | ~asked
-        solution = v.each(lambda s, a, f: jnp.where(f * asked, s, a), solution, b, free)
-        return v.each(lambda s: jnp.where(known, s, jnp.nan), solution)
-
-    return solve
+    return solve_free

@@ -34,16 +34,16 @@ class Plan(NamedTuple):
     report: Callable[[Run], None] | None
 
 
-def solve(objective: Objective, plan: Plan, status: jax.Array) -> Run:
+def solve(objective: Objective, plan: Plan, status: jax.Array, steps: jax.Array) -> Run:
     """Minimize from the objective's own point. `status` is RUNNING unless the input is bad."""
     x = objective.space.point
     x = objective.project(plan.penalty.shrink(x, uniform(0.0, x)) if plan.penalty else x)
     if plan.method:
         first = objective.at(x)
-        run = new_run(_penalized(plan, first), status, plan.max_steps, plan.history)
+        run = new_run(_penalized(plan, first), status, steps, plan.max_steps, plan.history)
         run = _follow_method(objective, plan, first, run)
     else:
-        run = not_begun(x, status, plan.max_steps, plan.history)
+        run = not_begun(x, status, steps, plan.max_steps, plan.history)
     return (_finish_on_envelope if plan.penalty else _finish)(objective, plan, x, run)
 
 

@@ -1,22 +1,20 @@
 """`minimize` and `least_squares`."""
 
-import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 
-from gradtx.core.algebra import chain
-from gradtx.core.leaves import Layout
-from gradtx.core.transformation import Stage, for_compiling, rule_of
-from gradtx.curvature.operator import scalar_loss
-from gradtx.linalg import vectors as v
-from gradtx.settings import Interval, Tree
-from gradtx.solvers.bounds import as_bounds
-from gradtx.solvers.drivers import Options, as_one_program, in_stages
-from gradtx.solvers.precision import Call, in_its_precision
+from gradtx.constraints.kinds import Constraints, as_constraints, outputs_of, values_of
+from gradtx.core.transformation import Stage, rule_of
+from gradtx.proximal.stages import Proximal
+from gradtx.second_order.lagrangian import Lagrangian
+from gradtx.settings import Tree
+from gradtx.solvers.constrained import within_constraints
+from gradtx.solvers.drivers import descend, drive
+from gradtx.solvers.problem import Options, checked_outputs
 from gradtx.solvers.result import Result
-from gradtx.staging.compiling import call_compiled, partition
 
 
 def minimize(
@@ -27,6 +25,7 @@ def minimize(
     method: Stage | None = None,
     max_steps: int = 2000,
     bounds: tuple[Tree, Tree] | None = None,
+    constraints: Constraints = (),
     has_aux: bool = False,
     history: bool | Literal["params"] = False,
     progress: bool = False,
@@ -46,6 +45,8 @@ def minimize(
         max_steps: the most steps to take.
         bounds: `(lower, upper)`, each a scalar or a tree with some of the keys of `params`.
             `fun` is never called outside them.
+        constraints: a list of `equal_zero(fn)` and `non_negative(fn)`. They hold at the solution,
+            but not on the way there. The result has their `multipliers`.
         has_aux: whether `fun` has a second output, which the result gives at the solution.
         history: record the loss at every step; with "params", the parameters too.
         progress: show a progress bar.
@@ -56,7 +57,28 @@ def minimize(
     converged [1. 1.]
     """
     options = Options(False, max_steps, has_aux, history, progress)
-    return _call(fun, params, args, bounds, method, options)
+    outputs, constraints = checked_outputs(fun, options), as_constraints(constraints)
+    rules = [] if method is None else list(rule_of(method).walk())
+    if any(isinstance(rule, Lagrangian) for rule in rules):
+        raise ValueError("give minimize the constraints themselves, as in constraints=[...]")
+    if not constraints:
+        return drive(descend, outputs, params, args, bounds, method, options)
+    if any(isinstance(rule, Proximal) for rule in rules):
+        raise ValueError("a method with proximal stages cannot be combined with constraints")
+    shapes = []
+
+    def with_constraints(params: Tree, *args: Any) -> tuple:
+        (loss, aux), each = outputs(params, *args), outputs_of(constraints, params, *args)
+        shapes[:] = jax.tree.map(jax.typeof, each)
+        return (loss, values_of(constraints, each)), aux
+
+    result = drive(within_constraints, with_constraints, params, args, bounds, method, options)
+    return result._replace(multipliers=_split_like(shapes, result.multipliers))
+
+
+def _split_like(shapes: Tree, flat: Any) -> Tree:
+    ends = itertools.accumulate(x.size for x in jax.tree.leaves(shapes))
+    return jax.tree.map(lambda x: flat[(end := next(ends)) - x.size : end].reshape(x.shape), shapes)
 
 
 def least_squares(
@@ -82,58 +104,4 @@ def least_squares(
     50000 3.0000
     """
     options = Options(True, max_steps, has_aux, history, progress)
-    return _call(residuals, params, args, bounds, None, options)
-
-
-def _call(
-    fun: Callable, params: Tree, args: Any, bounds: Any, method: Stage | None, options: Options
-) -> Result:
-    if not callable(fun):
-        raise TypeError(f"the first argument must be a function of the parameters, not {fun!r}")
-    if isinstance(method, str):
-        raise TypeError(f"method must be a transformation such as gradtx.lbfgs(), not {method!r}")
-    if method is not None and any(rule.freezes for rule in rule_of(method).walk()):
-        raise ValueError(
-            "a solver's last steps move every parameter, frozen or not: let the loss close over "
-            "those that must stay, or give them equal bounds"
-        )
-    if options.history not in (False, True, "params"):
-        raise ValueError(f'history must be False, True or "params", not {options.history!r}')
-    options = options._replace(max_steps=_STEPS.check("max_steps", options.max_steps))
-    run = functools.partial(_run, bounds, method, options)
-    return in_its_precision(functools.partial(_outputs, fun, options), params, args, run)
-
-
-_STEPS = Interval(0, 2**31 - 1, integer=True)
-
-
-def _outputs(fun: Callable, options: Options, params: Tree, *args: Any) -> tuple[Any, Any]:
-    """The loss or the residuals, and the second output."""
-    out = fun(params, *args)
-    if options.has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
-        raise TypeError("with has_aux=True the function must return a pair (loss, aux)")
-    main, aux = out if options.has_aux else (out, None)
-    if not options.squares:
-        return scalar_loss(main), aux
-    if not v.size(residuals := v.outputs_as_vector(main)):
-        raise ValueError("the function returned no residuals")
-    return residuals, aux
-
-
-def _run(bounds: Any, method: Stage | None, options: Options, call: Call) -> Result:
-    layout = Layout(call.params)
-    data = layout.place(layout.trainable), as_bounds(bounds, call.params)
-    rule = None if method is None else for_compiling(chain(method), data[0]).rule
-    result = in_stages(call, options, data) if rule is None else None
-    if result is None:
-        # Only a function of the user's, such as `newton_cg`'s curvature, can want `args` again.
-        args = () if rule is None or partition(rule)[0].is_closed else call.args
-        result = call_compiled(as_one_program, call.traced, rule, args, options, data)
-    if result.history and not isinstance(result.steps, jax.core.Tracer):
-        length = int(result.steps) + 1
-        result = result._replace(history=jax.tree.map(lambda x: x[:length], result.history))
-    params, undetermined = (
-        layout.place(result.params, layout.leaves),
-        layout.place(result.undetermined),
-    )
-    return result._replace(params=params, undetermined=undetermined)
+    return drive(descend, checked_outputs(residuals, options), params, args, bounds, None, options)

@@ -13,7 +13,7 @@ from gradtx.data import as_arguments, as_start, is_column
 from gradtx.linalg import vectors as v
 from gradtx.settings import Leaves, Tree
 from gradtx.staging.compiling import all_concrete
-from gradtx.staging.tracing import trace
+from gradtx.staging.tracing import Traced, trace
 
 _LOST = 1e-4  # The share of an array's spread that its rounding to float32 may come to.
 
@@ -27,8 +27,16 @@ class Call(NamedTuple):
     args: tuple
     is_concrete: bool  # Nothing in it belongs to an outer trace.
 
+    def can_stage(self, data: Any) -> bool:
+        """Whether Python can drive its compiled parts, on such `data`."""
+        return self.is_concrete and isinstance(self.traced, Traced) and all_concrete(data)
 
-def _call(fun: Callable, params: Tree, args: tuple) -> Call:
+    def is_light(self, passes: int) -> bool:
+        """Whether so many take less time than compiling it well, or a second time."""
+        return isinstance(self.traced, Traced) and passes * self.traced.program.work <= 2**20
+
+
+def traced_call(fun: Callable, params: Tree, args: tuple) -> Call:
     layout, shapes = Layout(params), []
 
     def of_leaves(leaves: Leaves, *args: Any) -> Any:
@@ -72,7 +80,7 @@ def in_its_precision(fun: Callable, params: Tree, args: Any, run: Callable[[Call
     given = _doubles(jax.tree.map(lambda x: np.asarray(x) if is_column(x) else x, (params, args)))
     params, args = as_start(params), as_arguments(args)
     with v.full_precision():
-        call = _call(fun, params, args)
+        call = traced_call(fun, params, args)
         on_host = lambda x: isinstance(x, np.ndarray) and x.dtype.kind in "fc"
         if jax.enable_x64.value or not (
             given or any(map(on_host, getattr(call.traced, "data", ())))
@@ -80,7 +88,7 @@ def in_its_precision(fun: Callable, params: Tree, args: Any, run: Callable[[Call
             return run(call)
         with jax.enable_x64():
             try:
-                wide = _call(fun, jax.tree.map(_widened, params), args)
+                wide = traced_call(fun, jax.tree.map(_widened, params), args)
                 given += _doubles(getattr(wide.traced, "data", ()))
             except TypeError:  # It insists on float32, as in the carry of a loop.
                 wide = None

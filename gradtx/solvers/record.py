@@ -22,9 +22,12 @@ class Run(NamedTuple):
     values: jax.Array | None
     path: Vector | None
     envelope_sizes: Vector | None = None
+    multipliers: Any = None
 
 
-def new_run(start: Point, status: jax.Array, max_steps: int, history: bool | str) -> Run:
+def new_run(
+    start: Point, status: jax.Array, steps: Any, max_steps: int, history: bool | str
+) -> Run:
     """`status` is RUNNING unless the input is bad."""
 
     def blank(x: jax.Array) -> jax.Array:
@@ -35,7 +38,7 @@ def new_run(start: Point, status: jax.Array, max_steps: int, history: bool | str
         first_value=start.value,
         extent=v.each(jnp.abs, start.x),
         undetermined=v.zeros_like(start.x),
-        steps=jnp.int32(0),
+        steps=jnp.int32(steps),
         evaluations=jnp.int32(1),
         status=jnp.int32(jnp.where((status == RUNNING) & ~start.finite, NOT_FINITE, status)),
         values=blank(start.value) if history else None,
@@ -43,10 +46,10 @@ def new_run(start: Point, status: jax.Array, max_steps: int, history: bool | str
     )
 
 
-def not_begun(x: Vector, status: jax.Array, max_steps: int, history: bool | str) -> Run:
+def not_begun(x: Vector, status: jax.Array, steps: Any, max_steps: int, history: bool | str) -> Run:
     """A run whose first evaluation is still to come."""
     unknown = Point(x, jnp.full((), jnp.nan, v.dtype_of(x)), v.zeros_like(x))
-    run = new_run(unknown, status, max_steps, history)
+    run = new_run(unknown, status, steps, max_steps, history)
     return run._replace(evaluations=jnp.int32(0), status=status)
 
 

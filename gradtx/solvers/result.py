@@ -8,6 +8,7 @@ import numpy as np
 
 from gradtx.arrays.label import Label
 from gradtx.settings import Tree
+from gradtx.solvers.report import report
 from gradtx.staging.compiling import all_concrete
 
 STATUSES = (
@@ -18,8 +19,11 @@ STATUSES = (
     "search failed",
     "bad bounds",
     "plateau",
+    "infeasible",
+    "no root",
 )
 CONVERGED, OUT_OF_STEPS, NOT_FINITE, UNBOUNDED, SEARCH_FAILED, BAD_BOUNDS, PLATEAU = range(7)
+INFEASIBLE, NO_ROOT = 7, 8
 RUNNING = -1
 
 
@@ -31,7 +35,7 @@ class History(NamedTuple):
 
 
 class Result(NamedTuple):
-    """The outcome of `minimize` or `least_squares`.
+    """The outcome of a solver. A field that does not apply is `None`.
 
     Attributes:
         params: the best finite point that the run found.
@@ -43,6 +47,13 @@ class Result(NamedTuple):
         aux: the loss's second output at `params`, if `has_aux`.
         history: a `History`, if asked for.
         undetermined: like `params`, and true where they can move without changing the loss.
+        multipliers: for each constraint, like its function's output. With those of `non_negative`
+            at 0 or above, the loss's gradient is their sum times the constraints' gradients.
+        errors: of `curve_fit`, like `params`. They are infinite where `undetermined`, and after a
+            failed run.
+        covariance: a matrix over all entries of `params`, in the order of `jax.tree.leaves`.
+        residuals: `y - model(x, params)`, in units of `sigma`.
+        reduced_chi_square: their sum of squares for each degree of freedom.
     """
 
     params: Tree
@@ -54,8 +65,18 @@ class Result(NamedTuple):
     aux: Any = None
     history: History | None = None
     undetermined: Tree = None
+    multipliers: list[Tree] | None = None
+    errors: Tree = None
+    covariance: jax.Array | None = None
+    residuals: jax.Array | None = None
+    reduced_chi_square: jax.Array | None = None
 
     def __repr__(self) -> str:
+        chi_square = self.reduced_chi_square
+        if chi_square is not None and all_concrete(chi_square) and not np.ndim(chi_square):
+            lines = report(self.params, self.errors, self.covariance, float(chi_square))
+            return f"{self.status} {'in' if self.success else 'after'} {self.steps} steps\n{lines}"
+
         def show(x: Any) -> str:
             if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array | np.ndarray):
                 return str(x)
@@ -66,7 +87,9 @@ class Result(NamedTuple):
         if np.size(self.status.code) > 6 and not isinstance(self.status.code, jax.core.Tracer):
             tally = collections.Counter(np.ravel(self.status)).most_common()
             shown["status"] = ", ".join(f"{count} {word}" for word, count in tally)
-        shown["params"] = str(jax.tree.map(lambda x: _Plain(show(x)), self.params))
+        for name in "params", "errors", "multipliers":
+            if fields[name] is not None:
+                shown[name] = str(jax.tree.map(lambda x: _Plain(show(x)), fields[name]))
         if np.ndim(self.status.code) == 0 and all_concrete(self.undetermined):
             shown |= {"undetermined": names} if (names := _names(self.undetermined)) else {}
         return "\n".join(f"{name:>11}: {text}" for name, text in shown.items())

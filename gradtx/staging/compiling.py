@@ -89,7 +89,7 @@ def compiled(
     cannot be called under a trace.
     """
     plain = functools.partial(body, *fixed)
-    if jax.config.values["jax_disable_jit"]:
+    if jax.config.jax_disable_jit:
         return plain
     static, numbers = _pack((body, *fixed))
     holds = {kind for x in static.leaves if isinstance(x, Program) for kind in x.holds}

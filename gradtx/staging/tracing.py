@@ -111,7 +111,7 @@ def trace(fn: Callable, example: Any, *args: Any, order: int = 2) -> Callable[[A
         return lambda x: call(x, arrays)
 
     numbers = list(filter(is_data, leaves))
-    if jax.config.values["jax_disable_jit"]:
+    if jax.config.jax_disable_jit:
         return untraced()
     jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(example, numbers)
     reader = _Reader(order)

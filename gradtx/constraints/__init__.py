@@ -1,0 +1,1 @@
+"""Bounds and constraints, as the solvers and the diagnostics share them."""

@@ -1,0 +1,164 @@
+"""`curve_fit`, and the checks on its data."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.data import as_arrays, is_number_list, is_typed_array
+from gradtx.linalg import vectors as v
+from gradtx.settings import Positive, Tree, checked
+from gradtx.solvers.minimize import least_squares
+from gradtx.solvers.precision import in_its_precision
+from gradtx.solvers.problem import Options, checked_outputs
+from gradtx.solvers.result import Result
+from gradtx.solvers.robust import LOSSES, Noise
+from gradtx.solvers.uncertainty import uncertainty
+
+
+@checked
+def curve_fit(
+    model: Callable,
+    x: Tree,
+    y: Any,
+    params: Tree,
+    *,
+    sigma: Any = None,
+    absolute_sigma: bool = False,
+    bounds: tuple[Tree, Tree] | None = None,
+    loss: Literal["linear", "soft_l1", "huber", "cauchy", "arctan"] = "linear",
+    f_scale: Positive = 1.0,
+    max_steps: int = 2000,
+) -> Result:
+    """Fit `model(x, params)` to `y` by `least_squares`, with an error for each parameter.
+
+    The result has `errors`, `covariance`, `residuals` and `reduced_chi_square`, and prints as a
+    report. It works under `jit`, `vmap` and `grad`.
+
+    Args:
+        model: returns an array like `y`.
+        x: an array, or any tree of them.
+        y: the data.
+        params: the start: a tree of arrays, a number, or a list of numbers.
+        sigma: the standard deviation of `y`, as a number or an array like it, or its covariance
+            matrix. An infinite deviation leaves a point out.
+        absolute_sigma: take `sigma` at its word. Otherwise it gives only relative weights, and the
+            scatter of the residuals sets the size of the errors.
+        bounds: as for `minimize`. A parameter that a bound holds has an error of 0.
+        loss: one of SciPy's robust losses, which give outliers less weight.
+        f_scale: the residual, in units of `sigma`, beyond which such a loss departs from a square.
+        max_steps: the most steps to take.
+
+    >>> line = lambda x, p: p["slope"] * x + p["offset"]
+    >>> print(gradtx.curve_fit(line, [1, 2, 3, 4], [3, 5.2, 6.8, 9.1], {"slope": 1, "offset": 0}))
+    converged in ... steps
+      offset  1.05 ± 0.25
+      slope   1.990 ± 0.093
+    reduced chi-square 0.0435
+    correlations
+      offset, slope  -0.913
+    """
+    if not callable(model):
+        raise TypeError(f"the first argument must be a function model(x, params), not {model!r}")
+    if loss not in LOSSES:
+        raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {loss!r}")
+    data = checked_data(x, y, sigma)
+    noise = Noise(loss, f_scale, bool(absolute_sigma))
+    residuals = functools.partial(_residuals, model)
+
+    def softened(params: Tree, *data: Any) -> list:
+        return list(map(noise.softened, v.outputs_as_vector(residuals(params, *data))))
+
+    fitted = residuals if loss == "linear" else softened
+    result = least_squares(fitted, params, args=data, bounds=bounds, max_steps=max_steps)
+    run = lambda call: uncertainty(call, bounds, noise, result)
+    found = in_its_precision(checked_outputs(residuals, Options(True, 0)), result.params, data, run)
+    parts = found.residuals.reshape(-1, *data[1].shape)
+    shaped = parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]
+    return result._replace(**found._replace(residuals=shaped)._asdict())
+
+
+def _residuals(model: Callable, params: Tree, x: Tree, y: jax.Array, sigma: Any) -> jax.Array:
+    predicted = jnp.asarray(model(x, params))
+    if predicted.shape not in ((), y.shape):
+        shapes = jax.tree.map(jnp.shape, x)
+        raise ValueError(
+            f"y has shape {y.shape}, but the model returns {predicted.shape} for x of shape {shapes}"
+        )
+    misfit = y - predicted
+    if sigma is None:
+        return misfit
+    if sigma.shape in ((), y.shape):
+        # A traced sigma cannot raise an error, so a bad one ends the run as "not finite".
+        return misfit / jnp.where(sigma > 0, sigma, jnp.nan)
+    whitened = jax.scipy.linalg.solve_triangular(
+        sigma.astype(misfit.dtype), misfit.ravel(), lower=True
+    )
+    return whitened.reshape(y.shape)
+
+
+def checked_data(x: Tree, y: Any, sigma: Any) -> tuple:
+    """As arrays, with Cholesky's factor in place of a covariance matrix."""
+    # One array for each variable stays a tuple, but a tuple of numbers is an array.
+    is_array = lambda node: is_number_list(node) or (is_typed_array(node) and len(node) > 0)
+    named = lambda path, leaf: _finite("x" + jax.tree_util.keystr(path), _as_array(leaf))
+    x = jax.tree.map_with_path(named, x, is_leaf=is_array)
+    y = _finite("y", _as_array(y))
+    if not getattr(y, "size", 0):
+        raise ValueError(f"y must be an array with one number or more, not {y!r}")
+    return x, y, None if sigma is None else _checked_sigma(_as_array(sigma), y.shape)
+
+
+def _as_array(value: Any) -> Any:
+    if isinstance(value, jax.Array | np.ndarray | str):
+        return value
+    if type(value) in (list, tuple) and any(
+        isinstance(x, jax.Array) for x in jax.tree.leaves(value)
+    ):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    is_weak = isinstance(value, int | float) and not isinstance(value, np.generic)
+    return jnp.asarray(value) if is_weak else array if array.dtype.kind in "biufc" else value
+
+
+def _refuse(name: str, is_bad: Any, fault: str) -> None:
+    if np.any(is_bad):
+        place = str(np.argwhere(is_bad)[0].tolist()) * bool(np.ndim(is_bad))
+        others = f", and {np.sum(is_bad) - 1} more" * bool(np.sum(is_bad) > 1)
+        raise ValueError(f"{name}{place}{others} {fault}")
+
+
+def _finite(name: str, array: Any) -> Any:
+    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array | np.ndarray):
+        return array
+    _refuse(name, np.ma.getmask(array), "is masked: drop those points")
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+        _refuse(name, ~np.isfinite(np.asarray(array)), "is NaN or infinite: drop those points")
+    return as_arrays(array)
+
+
+def _checked_sigma(sigma: Any, shape: tuple[int, ...]) -> Any:
+    is_traced, square = isinstance(sigma, jax.core.Tracer), (int(np.prod(shape)),) * 2
+    if np.shape(sigma) not in ((), shape, square):
+        raise ValueError(
+            f"sigma has shape {np.shape(sigma)}, but y needs {shape}, or {square} for a covariance"
+        )
+    if sigma.shape in ((), shape):
+        if not is_traced:
+            _refuse("sigma", np.ma.getmask(sigma), "is masked: drop those points")
+            _refuse("sigma", ~(np.asarray(sigma) > 0), "is not positive")
+        return sigma
+    if is_traced:
+        return jnp.linalg.cholesky(sigma)
+    matrix = np.asarray(_finite("sigma", sigma))
+    _refuse("sigma", np.diag(np.diag(matrix) <= 0), "is not positive")
+    deviations = np.sqrt(np.diag(matrix))
+    is_uneven = np.tril(abs(matrix - matrix.T) > 1e-4 * np.outer(deviations, deviations))
+    _refuse("sigma", is_uneven, "differs from its mirror image, but a covariance is symmetric")
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        raise ValueError("sigma is not positive definite, as a covariance must be") from None

@@ -1,0 +1,90 @@
+"""A small solve outside any trace, driven from Python so that a new loss compiles only itself."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradtx.arrays.dtypes import is_narrow
+from gradtx.core.leaves import Layout
+from gradtx.linalg import vectors as v
+from gradtx.linalg.vectors import Vector
+from gradtx.settings import Leaves
+from gradtx.solvers.attempts import Oracle, finish, prepare
+from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry, dense_geometry
+from gradtx.solvers.precision import Call
+from gradtx.solvers.problem import (
+    Options,
+    Start,
+    can_join,
+    main_output,
+    result_of,
+    space_of,
+    spread,
+)
+from gradtx.solvers.record import not_begun
+from gradtx.solvers.result import Result
+from gradtx.staging.compiling import HASTY, call_compiled, compiled
+
+
+def geometry_of(call: Call, squares: bool) -> Geometry | None:
+    layout, main = Layout(call.params), call.shapes[0]
+    eps = v.epsilon(*layout.types, *jax.tree.leaves(main))
+    return dense_geometry(layout.real_size, v.size(main) if squares else None, eps)
+
+
+def in_stages(call: Call, options: Options, start: Start) -> Result | None:
+    """The result, unless the problem needs one program."""
+    geometry, layout = geometry_of(call, options.squares), Layout(start.params)
+    is_newtons = options.squares or layout.real_size <= options.newton_up_to
+    if not (geometry and is_newtons and call.can_stage(start) and can_join(start.params)):
+        return None
+
+    like, solve = call_compiled(_start, geometry, options, start)
+    run = finish(
+        oracle_of(call, geometry, like, solve.bounds), solve, functools.partial(_stage, geometry)
+    )
+    fun = call.traced if options.has_aux or any(map(is_narrow, layout.trainable)) else None
+    return call_compiled(result_of, fun, None, options, True, (start.params, run))
+
+
+def oracle_of(call: Call, geometry: Geometry, like: Leaves, bounds: Any) -> Oracle:
+    """On one joined array. `like` has the types of the trainable leaves."""
+    fun = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, call.traced)
+    is_light = call.is_light(v.size(like) ** 2) and call.can_stage(bounds)
+    evaluate = compiled(_evaluate, geometry, fun, example=(like, bounds), hasty=is_light)
+
+    def probe(points: jax.Array) -> tuple:
+        if not is_light:
+            return call_compiled(_probe, geometry, fun, (like, points))
+        found = [evaluate((like, bounds, [row]))[0] for row in np.asarray(points)]
+        values, gradients = zip(*((np.asarray(p.value), p.gradient[0]) for p in found), strict=True)
+        return np.array(values), np.array(gradients)
+
+    return Oracle(lambda x: evaluate((like, bounds, x)), probe)
+
+
+def _start(geometry: Geometry, options: Options, start: Start) -> tuple:
+    space = space_of(start.params, True)
+    bounds, status = spread(space, start.bounds)
+    x = geometry.domain(bounds, space.point).project(space.point)
+    run = not_begun(x, status, start.steps, options.max_steps, options.history)
+    return space.join(x), prepare(geometry, run, bounds, x, options.max_steps, retries=True)
+
+
+@functools.lru_cache(512)
+def _stage(geometry: Geometry, logic: Callable) -> Callable:
+    options = HASTY if geometry.shape[1] <= FEW_PARAMETERS else None
+    return jax.jit(functools.partial(logic, geometry), compiler_options=options)
+
+
+def _evaluate(geometry: Geometry, fun: Callable, data: tuple[Leaves, Any, Vector]) -> tuple:
+    like, bounds, x = data
+    return geometry.evaluate(main_output(fun, space_of(like, True)), bounds, x)
+
+
+def _probe(geometry: Geometry, fun: Callable, data: tuple[Leaves, jax.Array]) -> tuple:
+    space = space_of(data[0], True)
+    return geometry.probe(main_output(fun, space), space.point, data[1])
