@@ -18,6 +18,10 @@ class Constraint(NamedTuple):
     fn: Callable
     is_equality: bool
 
+    def __repr__(self) -> str:
+        name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        return f"{'equal_zero' if self.is_equality else 'non_negative'}({name})"
+
 
 class Values(NamedTuple):
     """Every entry of some constraints at one point."""

@@ -5,9 +5,10 @@ Each function draws on `ax`, or on a new figure, and returns the axes.
 
 try:
     from gradtx.plot.charts import losses, slice, spectrum, sweep
+    from gradtx.plot.fits import curve_fit
     from gradtx.plot.landscapes import animate, paths
 except ModuleNotFoundError as error:
     error.add_note("gradtx.plot needs the plot extra: pip install matplotlib")
     raise
 
-__all__ = ["animate", "losses", "paths", "slice", "spectrum", "sweep"]
+__all__ = ["animate", "curve_fit", "losses", "paths", "slice", "spectrum", "sweep"]

@@ -55,7 +55,7 @@ def curve_fit(
     >>> line = lambda x, p: p["slope"] * x + p["offset"]
     >>> print(gradtx.curve_fit(line, [1, 2, 3, 4], [3, 5.2, 6.8, 9.1], {"slope": 1, "offset": 0}))
     converged in ... steps
-      offset  1.05 ± 0.25
+      offset  1.05 ± 0.26
       slope   1.990 ± 0.093
     reduced chi-square 0.0435
     correlations
@@ -84,9 +84,9 @@ def curve_fit(
 def _residuals(model: Callable, params: Tree, x: Tree, y: jax.Array, sigma: Any) -> jax.Array:
     predicted = jnp.asarray(model(x, params))
     if predicted.shape not in ((), y.shape):
-        shapes = jax.tree.map(jnp.shape, x)
+        given = jax.tree.map(jnp.shape, x)
         raise ValueError(
-            f"y has shape {y.shape}, but the model returns {predicted.shape} for x of shape {shapes}"
+            f"y has shape {y.shape}, but the model returns {predicted.shape} for x of shape {given}"
         )
     misfit = y - predicted
     if sigma is None:

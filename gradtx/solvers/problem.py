@@ -38,7 +38,7 @@ class Start(NamedTuple):
 
 
 def checked_outputs(fun: Callable, options: Options) -> Callable[..., tuple[Any, Any]]:
-    """The user's function, made to give its loss or a vector of residuals, and its second output."""
+    """The user's function, made to give a loss or a vector of residuals, and then `aux`."""
     if not callable(fun):
         raise TypeError(f"the first argument must be a function of the parameters, not {fun!r}")
 
