@@ -1,7 +1,7 @@
 """The CUTEst problems of up to 100 variables in sif2jax that have constraints, or are equations.
 
 A constrained problem is solved at a violation below 1e-6 and a loss within 1e-5 * max(1, |best|)
-of the best that any solver reached so. A success is false at a larger violation, or if SLSQP
+of the best that any solver reached so, unless that is below -1e20 and so shows no minimum. A success is false at a larger violation, or if SLSQP
 lowers the loss from there by that margin. A square system is solved when no equation exceeds 1e-7,
 and a success is false above 1e-6 of the largest at the start, or of 1. Bounds on it are ignored,
 since the peers take none. Records go to FOLDER, so that a run resumes.
@@ -164,7 +164,7 @@ def summarize(records, is_timed):
     for results in records.values():
         best = min(result["value"] for result in results.values())
         for result in results.values():
-            result["solved"] = np.isfinite(best) and result["value"] <= best + margin(best)
+            result["solved"] = abs(best) < 1e20 and result["value"] <= best + margin(best)
 
     def sooner(peers):
         """The geometric mean of the faster peer's time over gradtx's, where both solve."""

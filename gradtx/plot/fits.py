@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
+from mpl_toolkits.axes_grid1 import make_axes_locatable
 
 from gradtx.core.leaves import Layout
 from gradtx.curvature.operator import jacobian_matrix
 from gradtx.plot.style import axes, legend, line
-from gradtx.solvers.curves import checked_data
+from gradtx.solvers.measurements import checked_data
 from gradtx.solvers.precision import Call, in_its_precision
 from gradtx.solvers.problem import main_output, space_of
 from gradtx.solvers.result import Result
@@ -37,24 +38,26 @@ def curve_fit(
     """
     if getattr(result, "covariance", None) is None or np.ndim(result.value):
         raise ValueError("expected the result of one gradtx.curve_fit")
-    x, y, sigma = checked_data(x, y, sigma)
+    x, y, sigma = checked_data(model, x, y, result.params, sigma)
     if np.iscomplexobj(y):
         raise TypeError("y is complex, and the picture has one vertical axis")
-    if sigma is not None and sigma.shape not in ((), y.shape):
+    if np.shape(sigma) not in ((), y.shape):
         sigma = np.linalg.norm(sigma, axis=1)  # Of Cholesky's factor.
     places = along = np.arange(y.size)
-    if is_axis := getattr(x, "shape", None) == y.shape == (y.size,):
+    if is_axis := getattr(x, "shape", None) == y.shape == (y.size,) and jnp.issubdtype(
+        x.dtype, jnp.floating
+    ):
         places = np.asarray(x)
         is_wide = 0 < 1e3 * places.min() < places.max()
         spaced = np.geomspace if is_wide else np.linspace
-        x = along = spaced(places.min(), places.max(), 300, dtype=np.result_type(places, 1.0))
+        x = along = spaced(places.min(), places.max(), 300, dtype=places.dtype)
     shape = along.shape if is_axis else y.shape
     predict = lambda params, x: ([jnp.broadcast_to(model(x, params), shape)], None)
     run = functools.partial(_curve_and_band, result.covariance)
     curve, error = map(np.asarray, in_its_precision(predict, result.params, (x,), run))
 
     ax = axes(ax, "", "y")
-    bars = None if sigma is None else np.where(np.isfinite(sigma), sigma, 0).ravel()
+    bars = None if sigma is None else np.where(np.isfinite(sigma), sigma, 0 * y).ravel()
     entries: list = [
         (ax.errorbar(places, np.ravel(y), bars, fmt=".", color="black", linewidth=0.6), "data"),
         (
@@ -66,7 +69,7 @@ def curve_fit(
         band = ax.fill_between(along, curve - 2 * error, curve + 2 * error, alpha=0.3, **line(0))
         entries.append((band, "two standard errors"))
     legend(ax, entries)
-    below = ax.inset_axes((0, -0.36, 1, 0.3), sharex=ax)
+    below = make_axes_locatable(ax).append_axes("bottom", "30%", pad=0.1, sharex=ax)
     axes(below, "x" if is_axis else "point", "residual").axhline(0, **line(0))
     below.plot(places, np.ravel(result.residuals), ".", color="black")
     ax.tick_params(labelbottom=False)

@@ -43,26 +43,24 @@ class Rounds(NamedTuple):
     going: jax.Array
 
 
-def _view(fun: Callable, params: Tree, bounds: Any) -> tuple[Callable, Domain, Vector]:
-    """The loss and then the constraints as one array, their domain, and the point in it."""
+def _view(fun: Callable, params: Tree, bounds: Any) -> tuple[Callable, Domain, Vector, jax.Array]:
+    """The loss and then the constraints as one array, their domain, the point, and their kinds."""
     space = space_of(params, False)
-    loss, constraints = jax.eval_shape(fun, space.layout.arrays)[0]
-    domain = Domain(
-        bounds, v.epsilon(*space.point, loss, constraints.entries), v.dtype_of(space.point)
-    )
+    loss, constraints = fun(space.layout.arrays)[0]
+    eps = v.epsilon(*space.point, loss, constraints.entries)
+    domain = Domain(bounds, eps, v.dtype_of(space.point))
 
     def joined(x: Vector) -> jax.Array:
         loss, constraints = fun(space.join(x))[0]
         return v.ravel([loss, constraints.entries]).astype(domain.dtype)
 
-    return joined, domain, domain.project(space.point)
+    return joined, domain, domain.project(space.point), constraints.is_equality
 
 
 def _begin(fun: Callable, options: Options, data: tuple) -> Rounds:
     params, bounds, status = data
-    fn, domain, x = _view(fun, params, bounds)
+    fn, domain, x, is_equality = _view(fun, params, bounds)
     values, moved = changes(fn, domain, x, v.each(lambda a: v.nonzero(abs(a)), x))
-    is_equality = fun(space_of(params, False).layout.arrays)[0][1].is_equality
     violations = abs(Values(values[1:], is_equality).violations())
     change = v.nonzero(typical_change(moved))
     # The first round then leaves about the violation that a tenth of the parameters' size makes.
@@ -76,9 +74,9 @@ def _begin(fun: Callable, options: Options, data: tuple) -> Rounds:
 
 def _conclude(fun: Callable, options: Options, data: tuple) -> Rounds:
     params, bounds, old, run = data
-    fn, domain, x = _view(fun, params, bounds)
-    loss, constraints = fun(space_of(params, False).layout.arrays)[0]
-    constraints = constraints._replace(entries=constraints.entries.astype(domain.dtype))
+    fn, domain, x, is_equality = _view(fun, params, bounds)
+    values = fn(x)
+    constraints = Values(values[1:], is_equality)
     violations = abs(constraints.violations(run.multipliers, old.penalties))
     holds = violations <= tolerances(fn, domain, x, old.start)[1:]
     violations = jnp.where(holds, 0, violations / old.units)
@@ -96,7 +94,7 @@ def _conclude(fun: Callable, options: Options, data: tuple) -> Rounds:
         otherwise=RUNNING,
     )
     reached = (
-        run.best._replace(value=loss.astype(domain.dtype)),
+        run.best._replace(value=values[0]),
         constraints.next_multipliers(run.multipliers, old.penalties),
         violations,
     )
@@ -116,18 +114,19 @@ def _run(options: Options, space: Space, inputs: Inputs) -> Run:
     # Each round starts near its minimum, where quasi-Newton steps would learn the curvature anew.
     fun, options = inputs.fun, options._replace(newton_up_to=DENSE_HESSIAN)
 
+    def stage(logic: Callable, x: Vector, *rest: Any) -> Rounds:
+        data = space.tree(x), inputs.bounds, *rest
+        return call_compiled(logic, fun, options, data, hasty=options.hasty)
+
     def next_round(old: Rounds) -> Rounds:
         def lagrangian(leaves: Leaves) -> jax.Array:
             loss, constraints = fun(leaves)[0]
             return loss + constraints.augmentation(old.run.multipliers, old.penalties)
 
         run = descend_from(old.run.best.x, old.run, lagrangian, space, inputs, options)
-        return call_compiled(
-            _conclude, fun, options, (space.tree(run.best.x), inputs.bounds, old, run)
-        )
+        return stage(_conclude, run.best.x, old, run)
 
-    data = space.tree(inputs.start), inputs.bounds, inputs.status
-    return repeat(next_round, call_compiled(_begin, fun, options, data)).run
+    return repeat(next_round, stage(_begin, inputs.start, inputs.status)).run
 
 
 def _sensitivity(options: Options, space: Space, run: Run, change: Change) -> Moves:
@@ -136,9 +135,11 @@ def _sensitivity(options: Options, space: Space, run: Run, change: Change) -> Mo
     infinite = jnp.full_like(run.multipliers, jnp.inf)
 
     def lagrangian(inputs: Inputs, both: Vector) -> jax.Array:
-        smooth = lambda leaves: ((out := inputs.fun(leaves)[0])[0], out[1].entries)
-        loss, entries = main_output(lambda leaves: [smooth(leaves)], space)(both[:-1])
-        return loss - (both[-1] * entries).sum()
+        def at(leaves: Leaves) -> tuple[jax.Array, None]:
+            loss, constraints = inputs.fun(leaves)[0]
+            return loss - (both[-1] * constraints.entries).sum(), None
+
+        return main_output(at, space)(both[:-1])
 
     def bounds_in(inputs: Inputs) -> tuple[Vector, Vector]:
         everywhere = lambda limit: [jnp.full_like(x, limit) for x in run.best.x]

@@ -1,4 +1,4 @@
-"""`curve_fit`, and the checks on its data."""
+"""`curve_fit`."""
 
 import functools
 from collections.abc import Callable
@@ -6,11 +6,10 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from gradtx.data import as_arrays, is_number_list, is_typed_array
 from gradtx.linalg import vectors as v
 from gradtx.settings import Positive, Tree, checked
+from gradtx.solvers.measurements import checked_data
 from gradtx.solvers.minimize import least_squares
 from gradtx.solvers.precision import in_its_precision
 from gradtx.solvers.problem import Options, checked_outputs
@@ -65,7 +64,7 @@ def curve_fit(
         raise TypeError(f"the first argument must be a function model(x, params), not {model!r}")
     if loss not in LOSSES:
         raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {loss!r}")
-    data = checked_data(x, y, sigma)
+    data = checked_data(model, x, y, params, sigma)
     noise = Noise(loss, f_scale, bool(absolute_sigma))
     residuals = functools.partial(_residuals, model)
 
@@ -98,67 +97,3 @@ def _residuals(model: Callable, params: Tree, x: Tree, y: jax.Array, sigma: Any)
         sigma.astype(misfit.dtype), misfit.ravel(), lower=True
     )
     return whitened.reshape(y.shape)
-
-
-def checked_data(x: Tree, y: Any, sigma: Any) -> tuple:
-    """As arrays, with Cholesky's factor in place of a covariance matrix."""
-    # One array for each variable stays a tuple, but a tuple of numbers is an array.
-    is_array = lambda node: is_number_list(node) or (is_typed_array(node) and len(node) > 0)
-    named = lambda path, leaf: _finite("x" + jax.tree_util.keystr(path), _as_array(leaf))
-    x = jax.tree.map_with_path(named, x, is_leaf=is_array)
-    y = _finite("y", _as_array(y))
-    if not getattr(y, "size", 0):
-        raise ValueError(f"y must be an array with one number or more, not {y!r}")
-    return x, y, None if sigma is None else _checked_sigma(_as_array(sigma), y.shape)
-
-
-def _as_array(value: Any) -> Any:
-    if isinstance(value, jax.Array | np.ndarray | str):
-        return value
-    if type(value) in (list, tuple) and any(
-        isinstance(x, jax.Array) for x in jax.tree.leaves(value)
-    ):
-        return jnp.asarray(value)
-    array = np.asarray(value)
-    is_weak = isinstance(value, int | float) and not isinstance(value, np.generic)
-    return jnp.asarray(value) if is_weak else array if array.dtype.kind in "biufc" else value
-
-
-def _refuse(name: str, is_bad: Any, fault: str) -> None:
-    if np.any(is_bad):
-        place = str(np.argwhere(is_bad)[0].tolist()) * bool(np.ndim(is_bad))
-        others = f", and {np.sum(is_bad) - 1} more" * bool(np.sum(is_bad) > 1)
-        raise ValueError(f"{name}{place}{others} {fault}")
-
-
-def _finite(name: str, array: Any) -> Any:
-    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array | np.ndarray):
-        return array
-    _refuse(name, np.ma.getmask(array), "is masked: drop those points")
-    if jnp.issubdtype(array.dtype, jnp.inexact):
-        _refuse(name, ~np.isfinite(np.asarray(array)), "is NaN or infinite: drop those points")
-    return as_arrays(array)
-
-
-def _checked_sigma(sigma: Any, shape: tuple[int, ...]) -> Any:
-    is_traced, square = isinstance(sigma, jax.core.Tracer), (int(np.prod(shape)),) * 2
-    if np.shape(sigma) not in ((), shape, square):
-        raise ValueError(
-            f"sigma has shape {np.shape(sigma)}, but y needs {shape}, or {square} for a covariance"
-        )
-    if sigma.shape in ((), shape):
-        if not is_traced:
-            _refuse("sigma", np.ma.getmask(sigma), "is masked: drop those points")
-            _refuse("sigma", ~(np.asarray(sigma) > 0), "is not positive")
-        return sigma
-    if is_traced:
-        return jnp.linalg.cholesky(sigma)
-    matrix = np.asarray(_finite("sigma", sigma))
-    _refuse("sigma", np.diag(np.diag(matrix) <= 0), "is not positive")
-    deviations = np.sqrt(np.diag(matrix))
-    is_uneven = np.tril(abs(matrix - matrix.T) > 1e-4 * np.outer(deviations, deviations))
-    _refuse("sigma", is_uneven, "differs from its mirror image, but a covariance is symmetric")
-    try:
-        return np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        raise ValueError("sigma is not positive definite, as a covariance must be") from None

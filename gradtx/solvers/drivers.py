@@ -85,6 +85,8 @@ def composite(run_on: Callable, sensitivity: Callable) -> Solver:
     """
 
     def solver(call: Call, method: Rule | None, options: Options, start: Start) -> Result:
+        is_light = call.is_light(Layout(start.params).real_size ** 2)
+        options = options._replace(hasty=is_light and call.can_stage(start))
         arguments = run_on, sensitivity, call.traced, method, _args(call, method), options, start
         if call.can_stage(start):
             return _composite(*arguments)
@@ -109,7 +111,9 @@ def _composite(
         functools.partial(sensitivity, options, space),
         Inputs(fun, method, bounds, space.point, args, status, start.steps),
     )
-    return call_compiled(result_of, fun, None, options, False, (start.params, run))
+    return call_compiled(
+        result_of, fun, None, options, False, (start.params, run), hasty=options.hasty
+    )
 
 
 def descend_from(
@@ -122,9 +126,9 @@ def descend_from(
     params = space.tree(x)
     call = traced_call(lambda params: (fun(Layout(params).trainable), None), params, ())
     start = Start(params, inputs.bounds and tuple(map(space.join, inputs.bounds)), run.steps)
-    options = options._replace(has_aux=False)
-    result = descend(call._replace(args=inputs.args), inputs.method, options, start)
-    return call_compiled(_continued, (params, run, result))
+    inner = options._replace(has_aux=False, hasty=False)
+    result = descend(call._replace(args=inputs.args), inputs.method, inner, start)
+    return call_compiled(_continued, (params, run, result), hasty=options.hasty)
 
 
 def _continued(data: tuple[Tree, Run, Result]) -> Run:

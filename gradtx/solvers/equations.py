@@ -157,7 +157,7 @@ def _judge(fun: Callable, options: Options, data: tuple) -> Attempts:
     return old._replace(run=run, last=x, weights=weights, misfit=misfit, going=going)
 
 
-def _quickly(fun: Callable, method: Rule | None, options: Options, data: tuple) -> Reached:
+def _quickly(fun: Callable, options: Options, method: Rule | None, data: tuple) -> Reached:
     """By `method` if there is one, and otherwise by Newton's, from the best point so far."""
     params, bounds, run = data
     fn, space, domain = _view(fun, params, bounds)
@@ -170,29 +170,31 @@ def _quickly(fun: Callable, method: Rule | None, options: Options, data: tuple) 
 
 
 def _run(options: Options, space: Space, inputs: Inputs) -> Run:
-    fun, bounds, params = inputs.fun, inputs.bounds, space.tree(inputs.start)
-    judged = lambda old, reached: call_compiled(
-        _judge, fun, options, (params, bounds, old, reached)
-    )
+    fun = inputs.fun
+
+    def stage(logic: Callable, *rest: Any, fixed: tuple = ()) -> Any:
+        data = space.tree(inputs.start), inputs.bounds, *rest
+        return call_compiled(logic, fun, options, *fixed, data, hasty=options.hasty)
 
     def quickly(method: Rule | None, old: Attempts) -> Attempts:
-        return judged(old, call_compiled(_quickly, fun, method, options, (params, bounds, old.run)))
+        attempt = lambda: stage(_judge, old, stage(_quickly, old.run, fixed=(method,)))
+        return v.when(old.going, attempt, old)
 
     def by_least_squares(old: Attempts) -> Attempts:
         # From the start, then on with new weights, and last from the start with none.
-        x, weights = v.select(
-            old.count == 1, (old.last, old.weights), (old.start, old.first_weights)
-        )
-        weights = jnp.where(old.count == 2, 1, weights)
+        goes_on = old.count == 1
+        x = v.select(goes_on, old.last, old.start)
+        weights = jnp.where(goes_on, old.weights, jnp.where(old.count == 0, old.first_weights, 1))
         weighted = lambda leaves: [weights * v.ravel(fun(leaves)[0])]
         run = descend_from(x, old.run, weighted, space, inputs._replace(method=None), options)
-        new = judged(old, Reached(run.best.x, run.steps, run.evaluations))
+        new = stage(_judge, old, Reached(run.best.x, run.steps, run.evaluations))
         return new._replace(count=old.count + 1, going=new.going & (old.count < 2))
 
-    attempts = call_compiled(_begin, fun, options, (params, bounds, inputs.status))
-    methods = [inputs.method] if inputs.method else []
-    for method in methods + [None] * (len(attempts.weights) == v.size(inputs.start)):
-        attempts = v.when(attempts.going, functools.partial(quickly, method, attempts), attempts)
+    attempts = stage(_begin, inputs.status)
+    if inputs.method:
+        attempts = quickly(inputs.method, attempts)
+    if len(attempts.weights) == v.size(inputs.start):
+        attempts = quickly(None, attempts)
     return repeat(by_least_squares, attempts).run
 
 

@@ -18,7 +18,8 @@ from gradtx.second_order.objective import Domain
 from gradtx.solvers.geometry import DENSE_JACOBIAN
 from gradtx.solvers.tolerance import typical_sizes
 
-_PATIENCE, _MOST_NEWTON_STEPS, _SHORTEST = 20, 200, 2.0**-14
+_PATIENCE = 20
+_MOST_NEWTON_STEPS, _MOST_JUMPS, _SHORTEST = 200, 8, 2.0**-10
 
 
 class Reached(NamedTuple):
@@ -53,12 +54,12 @@ def iterate(
 def newton(fn: Callable[[Vector], Vector], domain: Domain, start: Vector, limit: Any) -> Reached:
     """For as many equations as unknowns. Each step is halved until the point is nearer a root."""
     flat = jax.jit(lambda x: v.unravel(v.ravel(fn(x)), x))
-    typical = typical_sizes(start)
+    typical, is_dense = typical_sizes(start), v.size(start) <= DENSE_JACOBIAN
 
     def step(carry: tuple) -> tuple:
-        (x, steps, evaluations), _ = carry
+        (x, steps, evaluations), jumps, _ = carry
         units = v.each(lambda a, b: jnp.maximum(abs(a), b), x, typical)
-        if v.size(x) <= DENSE_JACOBIAN:
+        if is_dense:
             values, jacobian = jacobian_matrix(flat, x)
             residual, inverse = v.unravel(values, x), dense_inverse(jacobian, x)
             direction = inverse(residual)
@@ -79,8 +80,14 @@ def newton(fn: Callable[[Vector], Vector], domain: Domain, start: Vector, limit:
         first = jnp.ones_like(before), x, jnp.array(False), evaluations + 1
         going = lambda carry: ~carry[2] & (carry[0] >= shortest) & (length > domain.eps**2)
         _, trial, is_nearer, evaluations = while_loop(going, halve, first)
-        return Reached(v.select(is_nearer, trial, x), steps + is_nearer, evaluations), is_nearer
+        # Where the Jacobian turns singular, only a whole step can get to the other side.
+        is_jump = ~is_nearer & (shortest < 1) & (jumps < _MOST_JUMPS) & is_dense
+        x = v.select(
+            is_jump, domain.move(x, v.scaled(-1, direction)), v.select(is_nearer, trial, x)
+        )
+        has_moved = is_nearer | is_jump
+        return Reached(x, steps + has_moved, evaluations), jumps + is_jump, has_moved
 
     zero, limit = jnp.int32(0), jnp.minimum(limit, _MOST_NEWTON_STEPS)
-    going = lambda carry: carry[1] & (carry[0].steps < limit)
-    return while_loop(going, step, (Reached(start, zero, zero), jnp.array(True)))[0]
+    going = lambda carry: carry[2] & (carry[0].steps < limit)
+    return while_loop(going, step, (Reached(start, zero, zero), zero, jnp.array(True)))[0]

@@ -29,6 +29,7 @@ class Options(NamedTuple):
     history: bool | str = False
     progress: bool = False
     newton_up_to: int = FEW_PARAMETERS  # With more parameters, a quasi-Newton method goes first.
+    hasty: bool = False  # Python drives the solve, and compiling takes longer than running.
 
 
 class Start(NamedTuple):

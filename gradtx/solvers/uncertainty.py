@@ -1,5 +1,6 @@
 """How well the data determine the parameters, from a Jacobian or a likelihood's Hessian."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from gradtx.solvers.problem import Options, checked_outputs, space_of, spread
 from gradtx.solvers.result import Result
 from gradtx.solvers.robust import Noise
 from gradtx.solvers.stages import geometry_of, oracle_of
-from gradtx.staging.compiling import compiled
+from gradtx.staging.compiling import call_compiled
 
 
 class Uncertainty(NamedTuple):
@@ -95,12 +96,10 @@ def uncertainty(
     given = layout.trainable, as_bounds(bounds, call.params)
     ending = result and (result.success, layout.pick(result.undetermined, "the result"))
 
-    def stage(body: Callable, *fixed: Any, data: tuple) -> Any:
-        return compiled(body, *fixed, example=data, hasty=call.can_stage(given))(data)
-
-    like, limits, x = stage(_as_vectors, data=given)
+    stage = functools.partial(call_compiled, hasty=call.can_stage(given))
+    like, limits, x = stage(_as_vectors, given)
     evaluated = oracle_of(call, geometry, like, limits).evaluate(x)  # As the solver compiled it.
-    found = stage(_from_derivatives, geometry, noise, data=(like, limits, ending, *evaluated))
+    found = stage(_from_derivatives, geometry, noise, (like, limits, ending, *evaluated))
     return found._replace(errors=layout.place(found.errors))
 
 

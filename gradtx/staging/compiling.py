@@ -113,9 +113,9 @@ def _pack(tree: Any) -> tuple[Static, tuple[list, np.ndarray]]:
     return static, (arrays, np.array(floats))
 
 
-def call_compiled(body: Callable, *args: Any) -> Any:
+def call_compiled(body: Callable, *args: Any, hasty: bool = False) -> Any:
     """`body(*args)` under `jit`. The last argument must be a tree of arrays."""
-    return compiled(body, *args[:-1], example=args[-1])(args[-1])
+    return compiled(body, *args[:-1], example=args[-1], hasty=hasty)(args[-1])
 
 
 def _call(static: Static, numbers: tuple, data: Any) -> Any:

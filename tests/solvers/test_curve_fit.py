@@ -109,6 +109,13 @@ def test_values_and_errors_have_derivatives(x64):
     assert_allclose(jax.jacrev(both)(Y) @ direction, expected, rtol=1e-5)
 
 
+def test_integers_are_numbers_unless_they_are_indices():
+    years = np.arange(2000, 2030)
+    cubic = gradtx.curve_fit(lambda t, p: p * t**3, jnp.asarray(years), 2e-9 * years**3, 1)
+    means = gradtx.curve_fit(lambda group, p: p[group], [0, 0, 1, 1], [1, 2, 5, 7], [0, 0])
+    assert_allclose([1e9 * cubic.params, *means.params], [2, 1.5, 6], rtol=1e-6)
+
+
 def spoiled(array, value):
     return np.where(np.arange(30) == 7, value, array)
 
