@@ -1,14 +1,16 @@
 """The CUTEst problems of up to 100 variables in sif2jax that have constraints, or are equations.
 
 A constrained problem is solved at a violation below 1e-6 and a loss within 1e-5 * max(1, |best|)
-of the best that any solver reached so, unless that is below -1e20 and so shows no minimum. A success is false at a larger violation, or if SLSQP
-lowers the loss from there by that margin. A square system is solved when no equation exceeds 1e-7,
-and a success is false above 1e-6 of the largest at the start, or of 1. Bounds on it are ignored,
-since the peers take none. Records go to FOLDER, so that a run resumes.
+of the best that any solver reached so. A best below -1e20 shows that there is no minimum to solve
+for. A success is false at a larger violation, or if SLSQP lowers the loss from there by that
+margin. A square system is solved when no equation exceeds 1e-7, and a success is false above 1e-6
+of the largest at the start, or of 1. Bounds on it are ignored, since the peers take none. SciPy is
+stopped after 20 seconds. Records go to FOLDER, so that a run resumes.
 """
 
 import argparse
 import json
+import time
 import warnings
 from pathlib import Path
 
@@ -67,12 +69,20 @@ def with_scipy(problem, method, **options):
         "hess": on_host(jax.hessian(problem.loss)) if is_newtons else None,
         "bounds": problem.bounds and scipy.optimize.Bounds(*problem.bounds),
         "constraints": constraints,
-        "options": options,
+        "options": options | ({"sparse_jacobian": sum(problem.sizes) > 500} if is_newtons else {}),
     }
 
     def solve(start):
+        if is_newtons and sum(problem.sizes) > 10_000:  # Its first step takes minutes.
+            return start, False
+        deadline = time.perf_counter() + 20
+
+        def watch(intermediate_result):
+            if time.perf_counter() > deadline:
+                raise StopIteration
+
         try:
-            result = scipy.optimize.minimize(x0=start, method=method, **settings)
+            result = scipy.optimize.minimize(x0=start, method=method, callback=watch, **settings)
         except (ValueError, np.linalg.LinAlgError):  # It met a NaN.
             return start, False
         return result.x, result.success
@@ -122,7 +132,7 @@ def margin(value):
 def record(problem, solve, suite, is_timed):
     ends = []
     run = lambda: ends.append(solve(problem.start)) or ends[-1]
-    time = min(seconds(run) for _ in range(4 if is_timed else 1))
+    best = min(seconds(run) for _ in range(4 if is_timed else 1))
     point, success = np.asarray(ends[0][0]), bool(ends[0][1])
     if suite == "equations":
         value, violation = 0.0, float(abs(problem.equal(point)).max())
@@ -137,7 +147,7 @@ def record(problem, solve, suite, is_timed):
         "value": value if is_feasible and np.isfinite(value) else np.inf,
         "success": success,
         "false": bool(success and is_false),
-        "time": time,
+        "time": best,
     }
 
 

@@ -113,6 +113,20 @@ def many_fits(count=1000):
         row(name, duration(time), duration(first[name]), agree)
 
 
+def many_fits_with_errors(count=1000):
+    rng, t = np.random.default_rng(0), np.linspace(0, 4, 40)
+    decay = lambda t, a, k, c, exp=np.exp: a * exp(-k * t) + c
+    data = decay(t, *rng.uniform(0.5, 3, (3, count, 1))) + 0.02 * rng.normal(size=(count, len(t)))
+    fit = lambda y: gradtx.curve_fit(lambda t, p: decay(t, *p, jnp.exp), t, y, jnp.ones(3)).errors
+    theirs = lambda y: np.sqrt(np.diag(scipy.optimize.curve_fit(decay, t, y, np.ones(3))[1]))
+    ours = jax.jit(jax.vmap(fit))
+    runs = {"gradtx": lambda: ours(data), "SciPy loop": lambda: np.array(list(map(theirs, data)))}
+    reference = runs["SciPy loop"]()
+    table(f"{count} calls of curve_fit", "solver", "warm", "errors that agree with SciPy")
+    for name, time in race(runs, rounds=5).items():
+        row(name, duration(time), np.isclose(runs[name](), reference, rtol=1e-3).all(axis=1).sum())
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--spread", type=float, default=10)
@@ -123,3 +137,4 @@ if __name__ == "__main__":
     print_machine()
     far_starts(options.spread, options.count)
     many_fits()
+    many_fits_with_errors()

@@ -26,9 +26,12 @@ SHAPES = (
 )
 LEVENBERG_MARQUARDT = optimistix.LevenbergMarquardt(rtol=1e-5, atol=1e-5)
 SOLVERS = {
-    "gradtx": lambda fn, start: gradtx.least_squares(fn, start).params,
-    "Optimistix": lambda fn, start: (
-        optimistix.least_squares(lambda p, _: fn(p), LEVENBERG_MARQUARDT, start, throw=False).value
+    "least_squares": lambda fn, t, y, p: gradtx.least_squares(lambda p: fn(t, p) - y, p).params,
+    "curve_fit": lambda fn, t, y, p: gradtx.curve_fit(fn, t, y, p).errors,
+    "Optimistix": lambda fn, t, y, p: (
+        optimistix.least_squares(
+            lambda p, _: fn(t, p) - y, LEVENBERG_MARQUARDT, p, throw=False
+        ).value
     ),
 }
 
@@ -36,8 +39,8 @@ SOLVERS = {
 def times(solver):
     t = np.linspace(0, 4, 40, dtype=np.float32)
     t, y, start = map(jnp.asarray, (t, 2 * np.exp(-t) + 1 + np.sin(70 * t) / 100, np.ones(3)))
-    models = [lambda p, shape=shape: p[0] * shape(p[1] * t) + p[2] - y for shape in SHAPES]
-    fit = lambda model: seconds(lambda: SOLVERS[solver](model, start))
+    models = [lambda t, p, shape=shape: p[0] * shape(p[1] * t) + p[2] for shape in SHAPES]
+    fit = lambda model: seconds(lambda: SOLVERS[solver](model, t, y, start))
     return [fit(model) for model in models]
 
 

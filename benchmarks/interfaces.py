@@ -159,6 +159,8 @@ def _ours(make, needs_loss=False):
     return lambda: (gradtx, make(), needs_loss)
 
 
+_IN_BALL = gradtx.non_negative(lambda params: 1 - optax.tree.norm(params))
+
 # For each: the largest size that it is meant for, gradtx's version, and the peer's if there is one.
 NAMES = "sgd adagrad adadelta rmsprop adam adamw nadam amsgrad adamax adabelief lion lamb"
 OPTIMIZERS = {name: _first_order(name) for name in NAMES.split()} | {
@@ -171,6 +173,30 @@ OPTIMIZERS = {name: _first_order(name) for name in NAMES.split()} | {
         "ten times",
         _ours(lambda: gradtx.kl_shampoo(1e-3)),
         lambda: (optax, optax_muon(1e-3), False),
+    ),
+    "adafactor": _first_order("adafactor"),
+    "prodigy": (
+        "ten times",
+        _ours(gradtx.prodigy),
+        lambda: (optax, optax.contrib.prodigy(), False),
+    ),
+    "schedule_free_adamw": (
+        "ten times",
+        _ours(lambda: gradtx.schedule_free_adamw(1e-3, 10)),
+        lambda: (optax, optax.contrib.schedule_free_adamw(1e-3, 10), False),
+    ),
+    "normuon": (
+        "ten times",
+        _ours(lambda: gradtx.normuon(1e-3)),
+        lambda: (optax, optax_muon(1e-3), False),
+    ),
+    "anderson": (
+        "ten times",
+        _ours(lambda: gradtx.chain(gradtx.sgd(1e-3), gradtx.anderson_acceleration())),
+    ),
+    "augmented_lagrangian": (
+        "ten times",
+        _ours(lambda: gradtx.augmented_lagrangian(gradtx.adam(1e-3), _IN_BALL)),
     ),
     "soap": ("ten times", _ours(lambda: gradtx.soap(1e-3))),
     "shampoo": ("ten times", _ours(lambda: gradtx.shampoo(1e-3))),

@@ -40,6 +40,10 @@ if __name__ == "__main__":
         path = solve(start, history="params", max_steps=MOST_STEPS).history.params
         errors = jax.lax.map(error, path)
         steps = int(np.argmax(errors <= TARGET))
-        run = functools.partial(solve, start, max_steps=steps)
-        cells = (steps, duration(min(seconds(run), seconds(run)))) if steps else ("not reached", "")
-        row(name, f"{errors.min():.1e}", *cells)
+        run = functools.partial(solve, start, max_steps=steps or MOST_STEPS)
+        row(
+            name,
+            f"{errors.min():.1e}",
+            steps or "not reached",
+            duration(min(seconds(run), seconds(run))),
+        )
