@@ -38,7 +38,7 @@ def when(condition: jax.Array, compute: Callable[[], Any], otherwise: Any) -> An
     """Like `lax.cond`, but under `vmap` it still costs nothing if no member needs it."""
     if not isinstance(condition, jax.core.Tracer):
         return compute() if condition else otherwise
-    body = lambda _: (jnp.array(False), compute())
+    body: Callable = lambda _: (jnp.array(False), compute())
     return while_loop(lambda carry: carry[0], body, (condition, otherwise))[1]
 
 

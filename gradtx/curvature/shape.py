@@ -175,13 +175,15 @@ def _classify(local: Local, max_products: int) -> Classification:
     return classification(local, *both_ends(local, max_products))
 
 
-def _classify_within(local: Local, max_products: int, *limits: Any) -> Classification:
-    inside, is_feasible, has_room, presses = restricted(local, *limits, _tolerance(local))
+def _classify_within(local: Local, max_products: int, bounds: Any, values: Any) -> Classification:
+    inside, is_feasible, has_room, presses = restricted(local, bounds, values, _tolerance(local))
     found = _classify(inside, max_products)
     code = jnp.where(presses & (found.kind == "maximum"), KINDS.index("saddle"), found.kind.code)
     code = jnp.where(is_feasible, code, KINDS.index("infeasible"))
-    ends = (x._replace(value=jnp.where(has_room, x.value, jnp.inf)) for x in found[1:3])
-    return Classification(Label(code, KINDS), *ends, found.escape)
+    shown = lambda end: end._replace(value=jnp.where(has_room, end.value, jnp.inf))
+    return Classification(
+        Label(code, KINDS), shown(found.smallest), shown(found.largest), found.escape
+    )
 
 
 @checked

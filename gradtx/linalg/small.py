@@ -6,6 +6,7 @@ the last axis, works on several matrices in each instruction.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ _LARGEST, _FEWEST_MATRICES = 5, 64
 _MOST_SWEEPS = 15
 
 
-def _jacobi(matrices: jax.Array, inner: Callable) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _jacobi(matrices: jax.Array, inner: Callable) -> tuple[jax.Array, ...]:
     """Rotates pairs of columns until they are orthogonal.
 
     `inner` gives the terms of the inner product of two columns, each as its part in the matrix and
@@ -29,7 +30,7 @@ def _jacobi(matrices: jax.Array, inner: Callable) -> tuple[jax.Array, jax.Array,
     eps, rounds, places = jnp.finfo(dtype).eps, n - 1 + n % 2, np.arange(n)[:, None]
     half = np.sign(places - (n - 1) / 2).astype(dtype)  # The middle column has no partner.
     # Python's `sum`, since XLA would make a library call of each reduction.
-    product = lambda a, b: sum(inner(jnp.split(a, 2), jnp.split(b, 2)))
+    product: Callable = lambda a, b: sum(inner(jnp.split(a, 2), jnp.split(b, 2)))
 
     def rotate(carry: tuple) -> tuple:
         columns, quiet, done = carry
@@ -52,9 +53,13 @@ def _jacobi(matrices: jax.Array, inner: Callable) -> tuple[jax.Array, jax.Array,
     columns = while_loop(going, rotate, (columns, 0, 0))[0]
 
     squares = product(columns, columns)
-    precedes = lambda i: jnp.where(i < places, squares[i] <= squares, squares[i] < squares)
-    ranks = sum(precedes(i).astype(jnp.int32) for i in range(n))
-    sort = lambda x: sum(jnp.where(ranks[i] == places, x[..., i, None, :], 0) for i in range(n))
+    precedes: Callable = lambda i: jnp.where(
+        i < places, squares[i] <= squares, squares[i] < squares
+    )
+    ranks: Any = sum(precedes(i).astype(jnp.int32) for i in range(n))
+    sort: Callable = lambda x: sum(
+        jnp.where(ranks[i] == places, x[..., i, None, :], 0) for i in range(n)
+    )
     return sort(squares).T, *jnp.split(jnp.moveaxis(sort(columns), -1, 0), 2, axis=1)
 
 

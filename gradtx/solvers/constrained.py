@@ -39,7 +39,7 @@ class Rounds(NamedTuple):
     units: jax.Array  # Of each constraint.
     violations: jax.Array  # After the last round, in those units.
     stalls: jax.Array  # Rounds in a row that brought it no nearer to feasible.
-    count: jax.Array
+    number: jax.Array
     going: jax.Array
 
 
@@ -84,7 +84,7 @@ def _conclude(fun: Callable, options: Options, data: tuple) -> Rounds:
     # With too low a penalty, the loss can fall faster than the penalty rises.
     retreats = ((run.status == UNBOUNDED) | (run.status == NOT_FINITE)) & ~holds.all()
     is_stalled = ~(violations.max() < 0.9 * old.violations.max())
-    stalls, count = jnp.where(is_stalled & ~retreats, old.stalls + 1, 0), old.count + 1
+    stalls, count = jnp.where(is_stalled & ~retreats, old.stalls + 1, 0), old.number + 1
     is_slow = violations > _SHRINK * old.violations
     growth = jnp.where(retreats, 100, jnp.where(is_slow, jnp.where(is_stalled, 100, 10), 1))
     status = first_that_holds(
@@ -105,7 +105,7 @@ def _conclude(fun: Callable, options: Options, data: tuple) -> Rounds:
         penalties=old.penalties * growth,
         violations=violations,
         stalls=stalls,
-        count=count,
+        number=count,
         going=status == RUNNING,
     )
 

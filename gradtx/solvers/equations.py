@@ -98,7 +98,7 @@ class Attempts(NamedTuple):
     first_weights: jax.Array
     was_zero: jax.Array  # For each equation, at the start.
     misfit: jax.Array  # Of the best point, with the first weights.
-    count: jax.Array
+    number: jax.Array
     going: jax.Array
 
 
@@ -182,13 +182,13 @@ def _run(options: Options, space: Space, inputs: Inputs) -> Run:
 
     def by_least_squares(old: Attempts) -> Attempts:
         # From the start, then on with new weights, and last from the start with none.
-        goes_on = old.count == 1
+        goes_on = old.number == 1
         x = v.select(goes_on, old.last, old.start)
-        weights = jnp.where(goes_on, old.weights, jnp.where(old.count == 0, old.first_weights, 1))
+        weights = jnp.where(goes_on, old.weights, jnp.where(old.number == 0, old.first_weights, 1))
         weighted = lambda leaves: [weights * v.ravel(fun(leaves)[0])]
         run = descend_from(x, old.run, weighted, space, inputs._replace(method=None), options)
         new = stage(_judge, old, Reached(run.best.x, run.steps, run.evaluations))
-        return new._replace(count=old.count + 1, going=new.going & (old.count < 2))
+        return new._replace(number=old.number + 1, going=new.going & (old.number < 2))
 
     attempts = stage(_begin, inputs.status)
     if inputs.method:

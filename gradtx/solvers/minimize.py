@@ -65,7 +65,7 @@ def minimize(
         return drive(descend, outputs, params, args, bounds, method, options)
     if any(isinstance(rule, Proximal) for rule in rules):
         raise ValueError("a method with proximal stages cannot be combined with constraints")
-    shapes = []
+    shapes: list = []
 
     def with_constraints(params: Tree, *args: Any) -> tuple:
         (loss, aux), each = outputs(params, *args), outputs_of(constraints, params, *args)

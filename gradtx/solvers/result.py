@@ -67,8 +67,8 @@ class Result(NamedTuple):
     undetermined: Tree = None
     multipliers: list[Tree] | None = None
     errors: Tree = None
-    covariance: jax.Array | None = None
-    residuals: jax.Array | None = None
+    covariance: Any = None
+    residuals: Any = None
     reduced_chi_square: jax.Array | None = None
 
     def __repr__(self) -> str:

@@ -12,7 +12,7 @@ from gradtx.constraints.bounds import as_bounds
 from gradtx.core.leaves import Layout
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import matmul
-from gradtx.settings import Leaves, Tree
+from gradtx.settings import Leaves, Scalar, Tree
 from gradtx.solvers.geometry import (
     DENSE_HESSIAN,
     DENSE_JACOBIAN,
@@ -129,7 +129,8 @@ def _from_derivatives(geometry: Geometry, noise: Noise | None, data: tuple) -> U
         is_loose &= free[0] != 0
 
     basis = jnp.where(is_firm, axes.directions * jax.lax.rsqrt(axes.curvatures), 0)
-    deviation, misfit = 1.0, (None, None)
+    deviation: Scalar = 1.0
+    misfit: tuple = ()
     if noise:
         images = matmul(jacobian, basis)
         curvature = matmul(images.T, images)
