@@ -13,7 +13,7 @@ from gradtx.arrays.dtypes import widen
 from gradtx.arrays.numerics import squared
 from gradtx.core.adapter import Adapter, accepted_by
 from gradtx.core.algebra import chain
-from gradtx.core.leaves import Layout
+from gradtx.core.leaves import Layout, is_trainable
 from gradtx.core.transformation import Stage, rule_of
 from gradtx.first_order.scaling import scale_by_learning_rate
 from gradtx.settings import Tree
@@ -45,6 +45,11 @@ def _is_finite(params: Tree, state: Tree = None) -> bool:
     """A number in the state may be infinite, as the radius of a trust region is at first."""
     buffers = [x for x in Layout(state).trainable if x.ndim or np.isnan(x)]
     return all(np.isfinite(x).all() for x in (*Layout(params).trainable, *buffers))
+
+
+def _infinities(state: Tree) -> set:
+    leaves = jax.tree.leaves_with_path(state)
+    return {path for path, x in leaves if is_trainable(x) and np.isinf(x).any()}
 
 
 class _Checks:
@@ -100,7 +105,10 @@ class _Checks:
         _require(_is_finite(*self._run(_start(), 3, 0.0)), "a zero gradient gave NaN or infinity")
 
     def range(self) -> None:
-        is_finite = _is_finite(*self._run(_start(), 1, 1e30))
+        params, state = self._run(_start(), 1, 1e30)
+        is_finite = _is_finite(params, state) and _infinities(state) <= _infinities(
+            self._run(_start(), 0)[1]
+        )
         _require(is_finite, "a gradient of 1e30 overflowed: keep roots rather than squares")
 
     def nan(self) -> None:

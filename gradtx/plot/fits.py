@@ -49,7 +49,7 @@ def curve_fit(
     ):
         places = np.asarray(x)
         is_wide = 0 < 1e3 * places.min() < places.max()
-        spaced: Callable = np.geomspace if is_wide else np.linspace
+        spaced: Any = np.geomspace if is_wide else np.linspace
         x = along = spaced(places.min(), places.max(), 300, dtype=places.dtype)
     shape = along.shape if is_axis else y.shape
     predict = lambda params, x: ([jnp.broadcast_to(model(x, params), shape)], None)

@@ -96,6 +96,14 @@ def _usable_scale(scale: jax.Array, x: jax.Array, gradient: jax.Array) -> jax.Ar
     return v.nonzero(scale, v.nonzero(jnp.sqrt(abs(gradient)) / jnp.sqrt(jnp.maximum(abs(x), 1))))
 
 
+def _on_free_entries(vectors: jax.Array, free: Vector | None) -> jax.Array:
+    """Unit vectors without their held entries. Of one that has no others, only rounding is left."""
+    if free is None:
+        return vectors
+    vectors = jnp.where(v.ravel(free)[:, None], vectors, 0)
+    return jnp.where((vectors**2).sum(axis=0) > v.epsilon(vectors), vectors, 0)
+
+
 def dense_hessian(point: Point, hessian: jax.Array, unscaled: Any = False) -> Curvature:
     """Scales the Hessian to a unit diagonal, so that badly scaled problems resolve in float32."""
     gradient = v.ravel(point.gradient)
@@ -109,9 +117,10 @@ def dense_hessian(point: Point, hessian: jax.Array, unscaled: Any = False) -> Cu
 
     def model(free: Vector | None) -> Model:
         weight = 1 / scale if free is None else v.ravel(free) / scale
-        matrix = hessian * weight * weight[:, None] + jnp.diag(weight == 0)
+        # A held entry's eigenvalue is not 1, or its vector would mix with those of free entries.
+        matrix = hessian * weight * weight[:, None] + jnp.diag(jnp.where(weight == 0, 0.73, 0))
         values, vectors = small.eigh(matrix)
-        basis = weight[:, None] * vectors
+        basis = _on_free_entries(vectors, free) / scale[:, None]
         floor = v.epsilon(*point.x) * jnp.maximum(abs(values).max(), 1)
         slopes = matmul(jnp.where(weight == 0, 0, gradient), basis)
         return Spectral(point, values, basis, slopes, floor)
@@ -133,7 +142,8 @@ def dense_jacobian(
         left, singular, right = small.svd(factor * mask)
         floor = (4 * v.epsilon(*point.x)) ** 2 * jnp.maximum(singular[-1], 1) ** 2
         slopes = jnp.where(singular**2 > floor, singular * matmul(target, left), 0)
-        return Spectral(point, singular**2, (mask / scale)[:, None] * right, slopes, floor)
+        basis = _on_free_entries(right, free) / scale[:, None]
+        return Spectral(point, singular**2, basis, slopes, floor)
 
     def multiply(u: Vector) -> Vector:
         return v.unravel(scale * matmul(matmul(factor, scale * v.ravel(u)), factor), u)

@@ -232,6 +232,7 @@ def _is_plateau(search: Search, decrease: jax.Array) -> jax.Array:
     should_rise = search.frame.axes.resolved | (search.rises > search.margin).any(axis=0)
     # The level ground may be a cone so narrow that every axis leaves it.
     stays_level = abs(search.onward_rise) < jnp.minimum(1e3 * search.margin, 1e-6 * decrease)
+    stays_level &= decrease > 16 * search.margin
     return ((is_flat | is_walled) & should_rise).any() | is_flat.all() | stays_level
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 from flax import nnx
 from numpy.testing import assert_allclose
 
@@ -79,6 +80,19 @@ def test_history_and_steps_run_on_through_the_rounds():
     assert len(result.history.value) == result.steps + 1 and np.isfinite(result.history.value).all()
     assert_allclose(result.history.params[np.array([0, -1])], [[1, 0], result.params], atol=1e-7)
     assert (short := solve(max_steps=3)).status == "out of steps" and short.steps == 3
+
+
+def test_a_vertex_of_a_linear_program_is_a_minimum(x64):
+    rng = np.random.default_rng(0)
+    for cost, matrix in zip(rng.random((5, 9)), rng.random((5, 3, 9)), strict=True):
+        b = matrix.mean(axis=1)
+        balance = equal_zero(lambda x, cost, matrix, b: matrix @ x - b)
+        settings = {"args": (cost, matrix, b), "bounds": (0, None), "constraints": balance}
+        result = gradtx.minimize(lambda x, cost, *_: cost @ x, np.ones(9), **settings)
+        assert result.success
+        assert_allclose(
+            result.params, scipy.optimize.linprog(cost, A_eq=matrix, b_eq=b).x, atol=1e-9
+        )
 
 
 def test_bad_constraints_are_refused():
