@@ -169,6 +169,7 @@ def host(inputs, buffers, context):
         ("purity", rule(lambda x, b, c: (CALLS.append(1) or [a / len(CALLS) for a in x], {}))),
         ("zeros", gx.leafwise(lambda x: x / abs(x))),
         ("range", rule(squares, square=extend.Buffer("magnitude"))),
+        ("range", rule(lambda x, b, c: (x, {"sum": (x[0] ** 2).sum()}), sum=extend.Shared())),
         ("nan", gx.leafwise(jnp.nan_to_num)),
         ("leaves", gx.leafwise(lambda x: x.conj())),
         ("accelerators", rule(host)),
