@@ -110,6 +110,9 @@ class Local:
             self.x, index if self._key is None else index + jax.random.bits(self._key, dtype="u4")
         )
 
+    def random_signs(self, index: Any = 0) -> Vector:
+        return v.each(lambda x: jnp.copysign(1, x), self.random(index))
+
 
 class Query:
     """The arguments that all diagnostics share."""

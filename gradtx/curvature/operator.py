@@ -48,42 +48,43 @@ def hessian_product(loss: Loss, x: Vector) -> Product:
     return jax.linearize(gradient, x)[1]
 
 
-def _is_adjoint_of_a_loop(loss: Loss, x: Vector) -> bool:
-    """Such as an ODE solver's, which would take very long to differentiate again, if it can be."""
+def _if_twice_differentiable[T](loss: Loss, x: Vector, attempt: Callable[[], T]) -> T | None:
+    """`attempt()`, which takes second derivatives, unless JAX cannot."""
     names = {equation.primitive.name for equation in equations(jax.make_jaxpr(loss)(x))}
-    return "while" in names and any("custom_vjp" in name for name in names)
+    # A loop's adjoint, such as an ODE solver's, would take very long, if it can be done at all.
+    if not ("while" in names and any("custom_vjp" in name for name in names)):
+        with contextlib.suppress(*_NO_DERIVATIVE):
+            return attempt()
+    return None
 
 
 def has_forward_hessian(loss: Loss, x: Vector) -> bool:
     """Whether forward mode can differentiate the gradient."""
-    if _is_adjoint_of_a_loop(loss, x) or _reverse_only(gradient := jax.jit(jax.grad(loss)), x):
-        return False
-    with contextlib.suppress(*_NO_DERIVATIVE):
-        jax.eval_shape(lambda x: jax.jvp(gradient, [x], [x]), x)
-        return True
-    return False
+    gradient = jax.jit(jax.grad(loss))
+    push = lambda x: jax.jvp(gradient, [x], [x])
+    attempt = lambda: not _reverse_only(gradient, x) and jax.eval_shape(push, x)
+    return bool(_if_twice_differentiable(loss, x, attempt))
 
 
 def hessian_at(loss: Loss, x: Vector, project: Product) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The loss, its gradient as one array and its dense Hessian, from one trace if that can be."""
     loss = jax.jit(loss)
-    if not _is_adjoint_of_a_loop(loss, x):
-        with contextlib.suppress(*_NO_DERIVATIVE):
-            both, jacobian = jacobian_matrix(
-                lambda x: jax.tree.leaves(jax.value_and_grad(loss)(x)), x
-            )
-            return both[0], both[1:], jacobian[1:]
+    with_gradient = lambda x: jax.tree.leaves(jax.value_and_grad(loss)(x))
+    if exact := _if_twice_differentiable(loss, x, lambda: jacobian_matrix(with_gradient, x)):
+        both, jacobian = exact
+        return both[0], both[1:], jacobian[1:]
     value, gradient = jax.value_and_grad(loss)(x)
     return value, v.ravel(gradient), v.dense(by_differences(jax.grad(loss), x, project), x)
 
 
 def hessian_product_or_estimate(loss: Loss, x: Vector, project: Product) -> Product:
     """`hessian_product`, or differences for a loss that JAX can differentiate only once."""
-    if not _is_adjoint_of_a_loop(loss, x):
-        with contextlib.suppress(*_NO_DERIVATIVE):
-            jax.eval_shape(product := hessian_product(loss, x), x)
-            return product
-    return by_differences(jax.grad(loss), x, project)
+
+    def attempt() -> Product:
+        jax.eval_shape(product := hessian_product(loss, x), x)
+        return product
+
+    return _if_twice_differentiable(loss, x, attempt) or by_differences(jax.grad(loss), x, project)
 
 
 def by_differences(fn: Product, x: Vector, project: Product) -> Product:

@@ -25,18 +25,19 @@ def _mean(
     """The mean of `sample(0), sample(1), ...` and its error, with up to `most` taken at once."""
     at_once = math.gcd(count, most)
 
-    def add(index: jax.Array, carry: tuple) -> tuple:
-        # Welford's update.
-        mean, spread = carry[:2]
-        gap = v.difference([rows[index % at_once] for rows in carry[2]], mean)
-        weight = jnp.sqrt(index / (index + 1))
-        spread = v.each(lambda s, d: jnp.hypot(s, weight * d), spread, gap)
-        return v.add_scaled(mean, 1 / (index + 1), gap), spread, carry[2]
-
     def add_several(turn: jax.Array, carry: tuple) -> tuple:
         first = turn * at_once
         several = jax.vmap(sample)(first + jnp.arange(at_once))
-        return jax.lax.fori_loop(0, at_once, lambda i, c: add(first + i, c), (*carry, several))[:2]
+
+        def add(row: jax.Array, carry: tuple) -> tuple:
+            # Welford's update.
+            (mean, spread), seen = carry, first + row
+            gap = v.difference([rows[row] for rows in several], mean)
+            weight = jnp.sqrt(seen / (seen + 1))
+            spread = v.each(lambda s, d: jnp.hypot(s, weight * d), spread, gap)
+            return v.add_scaled(mean, 1 / (seen + 1), gap), spread
+
+        return jax.lax.fori_loop(0, at_once, add, carry)
 
     zeros = v.zeros_like(jax.eval_shape(sample, 0))
     mean, spread = jax.lax.fori_loop(0, count // at_once, add_several, (zeros, zeros))
@@ -58,7 +59,7 @@ def _sample_diagonal(local: Local, samples: int, reduce: Callable[[Vector], Vect
         return reduce(exact), rounding, jnp.array(True)
 
     def sample(index: jax.Array) -> Vector:
-        signs = v.each(lambda x: jnp.copysign(1, x), local.random(index))
+        signs = local.random_signs(index)
         return reduce(v.each(jnp.multiply, signs, local.product(signs)))
 
     # A small model's products are too short to keep a processor busy one by one.
@@ -133,8 +134,7 @@ def _spectral_density(local: Local, samples: int, steps: int) -> Spectrum:
     if local.n <= EXACT_TOP:
         nodes, weights = local.eigh[0][None], jnp.full((1, local.n), 1 / local.n)
     else:
-        signs = lambda index: v.each(lambda x: jnp.copysign(1, x), local.random(index))
-        rule = lambda index: quadrature(local.product, signs(index), steps)
+        rule = lambda index: quadrature(local.product, local.random_signs(index), steps)
         nodes, weights = jax.lax.map(rule, jnp.arange(samples))
     low, high = nodes.min(), nodes.max()
     width = v.nonzero(jnp.maximum(high - low, abs(nodes).max() / 100)) / steps

@@ -84,10 +84,9 @@ def _gain(local: Local, tx: Any, state: Tree) -> tuple[Vector, jax.Array]:
         return v.each(lambda s, g: jnp.nan_to_num(-s / g), step, gradient)
 
     gain = respond(v.each(jnp.ones_like, local.x))
-    other = respond(v.each(lambda x: jnp.copysign(1, x), local.random()))
-    return gain, v.everywhere(lambda a, b: (abs(a - b) <= 0.05 * a) & (a >= 0), gain, other) & (
-        v.peak(gain) > 0
-    )
+    other = respond(local.random_signs())
+    agrees = v.everywhere(lambda a, b: (abs(a - b) <= 0.05 * a) & (a >= 0), gain, other)
+    return gain, agrees & (v.peak(gain) > 0)
 
 
 def as_optimizer(optimizer: Any, query: Query) -> tuple:

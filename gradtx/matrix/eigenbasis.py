@@ -6,12 +6,12 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from gradtx.arrays.numerics import sqrt, squared
+from gradtx.arrays.numerics import nonzero, sqrt, squared
 from gradtx.arrays.placement import shard, with_auto_axes
 from gradtx.core.buffers import Buffer
 from gradtx.core.rule import Buffers, Context, Rule
 from gradtx.core.transformation import Stage, recipe, rule_of
-from gradtx.linalg.vectors import matmul, nonzero
+from gradtx.linalg.vectors import matmul
 from gradtx.matrix.batches import Group
 from gradtx.matrix.blocks import if_due
 from gradtx.matrix.factors import Factored, map_by_size, observe

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.arrays.dtypes import real
-from gradtx.arrays.numerics import squared
+from gradtx.arrays.numerics import nonzero, squared
 from gradtx.arrays.placement import device_count, on_any_axes, shard
 from gradtx.core.leaves import Layout
 from gradtx.core.rule import Buffers
-from gradtx.linalg.vectors import matmul, nonzero
+from gradtx.linalg.vectors import matmul
 from gradtx.matrix.batches import Group, joined
 from gradtx.matrix.blocks import Batched, separated
 from gradtx.matrix.products import Sides, adjoint, peaks

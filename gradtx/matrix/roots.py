@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.arrays.dtypes import is_narrow
+from gradtx.arrays.numerics import nonzero
 from gradtx.arrays.placement import with_auto_axes
 from gradtx.core.algebra import identity
 from gradtx.core.rule import Buffers, Context, Kind, Rule
 from gradtx.core.transformation import Stage, recipe, rule_of
 from gradtx.first_order.scaling import CANCELS_RATE
-from gradtx.linalg.vectors import matmul, nonzero
+from gradtx.linalg.vectors import matmul
 from gradtx.matrix.blocks import if_due
 from gradtx.matrix.factors import Factored, map_by_size, observe
 from gradtx.matrix.products import adjoint, if_finite, transform

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.arrays.numerics import combine, sqrt, squared
+from gradtx.arrays.numerics import combine, nonzero, sqrt, squared
 from gradtx.core.gain import Gain
 from gradtx.core.leaves import Layout, map_leaves
 from gradtx.core.rule import Rule
 from gradtx.core.transformation import recipe
-from gradtx.linalg.vectors import nonzero
 from gradtx.proximal.stages import ElasticNet, Proximal, StepSize, leaf_strengths
 from gradtx.settings import Interval, Leaves, Mask, Scalar, Scheduled, Setting
 

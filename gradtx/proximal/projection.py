@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from optax import projections
 
@@ -44,14 +45,14 @@ class Projection(Proximal):
             )
         if self.fn in _BOXES:  # Leaf by leaf, so that one number can bound a whole tree.
             for_leaves = lambda arg: layout.broadcast(arg, "the projection's argument")
-            args, keywords = (
-                map(for_leaves, self.args),
-                {k: for_leaves(x) for k, x in self.kwargs.items()},
-            )
-            return [
-                self.fn(*row, **{k: values[at] for k, values in keywords.items()})
-                for at, row in enumerate(zip(z, *args, strict=True))
-            ], gain
+            args = list(map(for_leaves, self.args))
+            keywords = {k: for_leaves(x) for k, x in self.kwargs.items()}
+
+            def project_leaf(at: int) -> jax.Array:
+                named = {name: values[at] for name, values in keywords.items()}
+                return self.fn(z[at], *(values[at] for values in args), **named)
+
+            return list(map(project_leaf, range(len(z)))), gain
         result = self.fn(layout.place(z), *self.args, **self.kwargs)
         return layout.pick(result, "the projection's result"), gain
 

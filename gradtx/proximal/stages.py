@@ -77,10 +77,9 @@ class Proximal(Rule):
 def _step_to(goal: jax.Array, point: jax.Array, landing: jax.Array, old: jax.Array) -> jax.Array:
     step = cast(goal, point.dtype) - point
     if not jnp.iscomplexobj(step):  # Rounding must not carry it past a bound.
-        beyond = jnp.sign(point + step - goal) * jnp.sign(goal - landing) < 0
-        step += jnp.where(
-            beyond, jnp.sign(goal - landing) * abs(step) * jnp.finfo(step.dtype).eps, 0
-        )
+        inward = jnp.sign(goal - landing)
+        is_beyond = jnp.sign(point + step - goal) * inward < 0
+        step += jnp.where(is_beyond, inward * abs(step) * jnp.finfo(step.dtype).eps, 0)
     # An entry that was left alone keeps its step, however small. A bad one stays visible.
     return jnp.where((goal == landing) & (goal != 0) | ~jnp.isfinite(old), old, step)
 
