@@ -28,6 +28,8 @@ import gradtx
 
 class Problem:
     def __init__(self, source):
+        # Its loss is 235 unrolled terms, whose Hessian takes over ten minutes to compile.
+        self.has_hessian = source.name != "HS105"
         self.start = np.asarray(source.y0, float)
         self.loss = jax.jit(lambda x: source.objective(x, source.args))
         self.equal, self.above = (
@@ -51,6 +53,8 @@ def with_minimize(problem):
     kinds = gradtx.equal_zero(problem.equal), gradtx.non_negative(problem.above)
     constraints = [kind for kind, size in zip(kinds, problem.sizes, strict=True) if size]
     options = {"bounds": problem.bounds, "constraints": constraints}
+    if not problem.has_hessian:
+        return lambda start: (start, False)
     return lambda start: gradtx.minimize(problem.loss, start, **options)[:3:2]
 
 
@@ -73,7 +77,8 @@ def with_scipy(problem, method, **options):
     }
 
     def solve(start):
-        if is_newtons and sum(problem.sizes) > 10_000:  # Its first step takes minutes.
+        # With so many constraints, its first step takes minutes.
+        if is_newtons and (sum(problem.sizes) > 10_000 or not problem.has_hessian):
             return start, False
         deadline = time.perf_counter() + 20
 

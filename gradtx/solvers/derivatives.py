@@ -67,7 +67,7 @@ class _Guard:
     """
 
     def __init__(self) -> None:
-        self.may_be_infinite = False
+        self._may_be_infinite: dict[int, Any] = {}  # By identity.
 
     def run(self, jaxpr: Jaxpr, constants: Sequence, inputs: Sequence) -> list:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
@@ -81,25 +81,29 @@ class _Guard:
         primitive = equation.primitive
         if primitive.name == "jit" and any(map(_is_risky, equations(equation.params["jaxpr"]))):
             return self.run(equation.params["jaxpr"], equation.params["jaxpr"].consts, operands)
-        singular = self._singular(equation, operands)
+        is_risky = _is_risky(equation)
+        inherits = any(id(operand) in self._may_be_infinite for operand in operands)
+        is_exposed = is_risky or (inherits and primitive.name in _SINGULAR_AT_INFINITY)
+        singular = _singular(equation, operands, is_risky) if is_exposed else None
         held = lambda x: jnp.where(singular, jax.lax.stop_gradient(x), x) if _is_real(x) else x
         operands = operands if singular is None else list(map(held, operands))
         with equation.ctx.manager:
             results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-        if primitive.multiple_results:
-            return results
-        return [results if singular is None else held(results)]
+        if not primitive.multiple_results:
+            results = [results if singular is None else held(results)]
+        if is_risky or inherits:
+            self._may_be_infinite |= {id(result): result for result in results}
+        return results
 
-    def _singular(self, equation: JaxprEqn, operands: list) -> Any:
-        name, is_risky = equation.primitive.name, _is_risky(equation)
-        inherits = self.may_be_infinite and name in _SINGULAR_AT_INFINITY
-        if not (is_risky or inherits) or not _is_real(equation.outvars[0].aval):
-            return None
-        self.may_be_infinite = True
-        singular = operands[_SINGULAR_AT_ZERO[name]] == 0 if is_risky else False
-        for operand in filter(_is_real, operands):
-            singular |= jnp.isinf(operand)
-        return jnp.broadcast_to(singular, equation.outvars[0].aval.shape)  # type: ignore[attr-defined]
+
+def _singular(equation: JaxprEqn, operands: list, is_risky: bool) -> Any:
+    output: Any = equation.outvars[0].aval
+    if not _is_real(output):
+        return None
+    singular = operands[_SINGULAR_AT_ZERO[equation.primitive.name]] == 0 if is_risky else False
+    for operand in filter(_is_real, operands):
+        singular |= jnp.isinf(operand)
+    return jnp.broadcast_to(singular, output.shape)
 
 
 def _is_real(x: Any) -> bool:
