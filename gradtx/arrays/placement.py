@@ -29,6 +29,7 @@ def split_like(x: jax.Array, like: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, _typed(like)) if is_split(like) else x
 
 
+@jax.jit(inline=True)  # Indexing is slow to trace.
 def rows_of(x: jax.Array, index: jax.Array) -> jax.Array:
     """`x[index]`, for indices known to be in range. Sharded as `x` is, if it divides evenly."""
     sharding = None

@@ -99,7 +99,7 @@ class Loss:
         """A large batch is quicker, as long as the loss on it stays small in memory."""
         count = count_examples(example.data)
         size = min(max(least, EVALUATION_BATCH), count)
-        if size > least:
+        if size > 4 * least:  # A training step holds as much, for its gradient.
             rows = jax.ShapeDtypeStruct((size,), jnp.uint32)
             needed = footprint(jax.make_jaxpr(self._measure)(example._replace(rows=rows)))
             size = max(least, min(size, size * _EVALUATION_BYTES // max(needed, 1)))

@@ -65,6 +65,11 @@ class Run:
     def steps(self) -> int:
         return self._done[1]
 
+    def first_chunk(self, data: tuple) -> int:
+        """So many steps that a small model does not wait for the host, and a large one shows."""
+        rows = self.options.batch_size or max((x.size for x in jax.tree.leaves(data)), default=1)
+        return max(2**18 // (rows * sum(x.size for x in jax.tree.leaves(self.at.params))), 1)
+
     def advance(self, data: tuple, count: int) -> tuple[Log, _Report]:
         """Make up to `count` steps, unless they leave parameters that are not finite."""
         at, steps, history, logs = self._done
@@ -148,7 +153,7 @@ def _run(trainer: Trainer, inputs: tuple) -> tuple:
 
 def over_arrays(run: Run, data: tuple, end: int, pauses: list[int]) -> Iterator[tuple]:
     """Chunks about as long as the wait between reports. One ends at each multiple of a pause."""
-    size = 1
+    size = min(run.first_chunk(data), run.options.log_rows)
     while run.steps < end:
         started = time.perf_counter()
         count = min(size, end - run.steps, *(pause - run.steps % pause for pause in pauses))

@@ -26,6 +26,7 @@ def solve_hs71(a, lower=1.0):
     return gradtx.minimize(hs71, start, args=(a,), bounds=(lower, 5), constraints=HS71)
 
 
+@pytest.mark.slow
 def test_hock_and_schittkowskis_71st_problem(dtype):
     result, digits = solve_hs71(25.0), 1e-3 if dtype == "float32" else 1e-6
     assert result.success
@@ -82,6 +83,7 @@ def test_history_and_steps_run_on_through_the_rounds():
     assert (short := solve(max_steps=3)).status == "out of steps" and short.steps == 3
 
 
+@pytest.mark.slow
 def test_a_vertex_of_a_linear_program_is_a_minimum(x64):
     rng = np.random.default_rng(0)
     for cost, matrix in zip(rng.random((5, 9)), rng.random((5, 3, 9)), strict=True):

@@ -49,9 +49,8 @@ def test_robust_losses_have_scipys_minima(loss):
     assert result.success and (result.errors < 0.2).all()
 
 
-@pytest.mark.parametrize(
-    ("loss", "outliers"), [("linear", 0), pytest.param("huber", 0.1, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("loss", "outliers"), [("linear", 0), ("huber", 0.1)])
+@pytest.mark.slow
 def test_errors_cover_the_truth_as_often_as_they_should(loss, outliers):
     rng = np.random.default_rng(1)
     noise = 0.05 * rng.normal(size=(2000, 30)) * np.where(rng.random((2000, 30)) < outliers, 10, 1)
@@ -99,6 +98,7 @@ def test_a_likelihood_has_the_errors_of_its_fisher_information():
     assert errors == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_values_and_errors_have_derivatives(x64):
     def both(y):
         result = gradtx.curve_fit(decay, T, y, jnp.ones(3), sigma=SIGMA)
@@ -142,6 +142,7 @@ def test_bad_data_are_refused_by_place(data, message):
         gradtx.curve_fit(decay, **{"x": T, "y": Y, "params": [1, 1, 1]} | data)
 
 
+@pytest.mark.slow
 def test_the_band_of_a_line_is_the_textbooks():
     line = lambda t, p: p[0] + p[1] * t
     result = gradtx.curve_fit(line, T, Y, [0, 0])

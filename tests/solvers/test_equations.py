@@ -43,11 +43,13 @@ def test_a_small_residual_is_no_root(fun):
     assert gradtx.root(fun, jnp.float32(2)).status in ("no root", "plateau", "out of steps")
 
 
+@pytest.mark.slow
 def test_bounds_choose_the_root():
     assert gradtx.root(lambda x: x**2 - 4, 0.1, bounds=(None, -1)).params == pytest.approx(-2)
     assert gradtx.root(lambda x: x**2 - 4, 0.1, bounds=(-1, 1)).status == "no root"
 
 
+@pytest.mark.slow
 def test_a_batch_of_roots_has_derivatives():
     cube_root = lambda a: gradtx.root(lambda x: x**3 - a, 1).params
     a = jnp.array([8.0, 27.0])
@@ -55,6 +57,7 @@ def test_a_batch_of_roots_has_derivatives():
     assert_allclose([values, slopes], [[2, 3], [1 / 12, 1 / 27]], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_large_system_is_solved_and_differentiated_without_a_matrix(x64):
     n = 1500
     drift = lambda u: 3 * u - jnp.pad(u, (1, 0))[:-1] - jnp.pad(u, (0, 1))[1:] / 2
