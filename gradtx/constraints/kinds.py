@@ -87,7 +87,13 @@ def outputs_of(constraints: Sequence[Constraint], params: Tree, *args: Any) -> l
     """What each function returns, as arrays. A list of numbers becomes one."""
     is_number = lambda x: not isinstance(x, dict | list | tuple) and jnp.ndim(x) == 0
     is_row = lambda node: type(node) is list and all(map(is_number, node))
-    outputs = [as_arrays(constraint.fn(params, *args)) for constraint in constraints]
+    try:
+        outputs = [as_arrays(constraint.fn(params, *args)) for constraint in constraints]
+    except TypeError as error:
+        error.add_note(
+            f"Each constraint is called with the parameters and all {len(args)} of args."
+        )
+        raise
     outputs = [jax.tree.map(jnp.asarray, output, is_leaf=is_row) for output in outputs]
     for index, output in enumerate(outputs):
         leaves = jax.tree.leaves(output)

@@ -19,14 +19,17 @@ from gradtx.solvers.implicit import Change, Inputs, Moves, of_stationary_point
 from gradtx.solvers.problem import Options, main_output, space_of
 from gradtx.solvers.record import Run, not_begun
 from gradtx.solvers.result import (
+    CONVERGED,
     INFEASIBLE,
     NOT_FINITE,
     OUT_OF_STEPS,
+    PLATEAU,
     RUNNING,
     UNBOUNDED,
 )
 from gradtx.solvers.tolerance import changes, tolerances, typical_change
 from gradtx.staging.compiling import call_compiled
+from gradtx.staging.jaxprs import depends_on_input
 
 _SHRINK = 0.03  # A constraint whose violation shrinks less in a round gets a higher penalty.
 _MOST_STALLS, _MOST_ROUNDS = 6, 60
@@ -38,6 +41,7 @@ class Rounds(NamedTuple):
     penalties: jax.Array
     units: jax.Array  # Of each constraint.
     violations: jax.Array  # After the last round, in those units.
+    is_set_aside: jax.Array  # For a last round, the inequalities that bear no load.
     stalls: jax.Array  # Rounds in a row that brought it no nearer to feasible.
     number: jax.Array
     going: jax.Array
@@ -69,7 +73,8 @@ def _begin(fun: Callable, options: Options, data: tuple) -> Rounds:
     run = not_begun(x, status, 0, options.max_steps, options.history)
     run = run._replace(best=run.best._replace(value=values[0]), multipliers=jnp.zeros_like(units))
     penalties, zero = change[0] / change[1:] / units, jnp.int32(0)
-    return Rounds(run, x, penalties, units, units + jnp.inf, zero, zero, status == RUNNING)
+    none = jnp.zeros_like(is_equality)
+    return Rounds(run, x, penalties, units, units + jnp.inf, none, zero, zero, status == RUNNING)
 
 
 def _conclude(fun: Callable, options: Options, data: tuple) -> Rounds:
@@ -78,7 +83,11 @@ def _conclude(fun: Callable, options: Options, data: tuple) -> Rounds:
     values = fn(x)
     constraints = Values(values[1:], is_equality)
     violations = abs(constraints.violations(run.multipliers, old.penalties))
-    holds = violations <= tolerances(fn, domain, x, old.start)[1:]
+    limits = tolerances(fn, domain, x, old.start, domain.eps**0.75)[1:]
+    holds, multipliers = (
+        violations <= limits,
+        constraints.next_multipliers(run.multipliers, old.penalties),
+    )
     violations = jnp.where(holds, 0, violations / old.units)
 
     # With too low a penalty, the loss can fall faster than the penalty rises.
@@ -87,23 +96,29 @@ def _conclude(fun: Callable, options: Options, data: tuple) -> Rounds:
     stalls, count = jnp.where(is_stalled & ~retreats, old.stalls + 1, 0), old.number + 1
     is_slow = violations > _SHRINK * old.violations
     growth = jnp.where(retreats, 100, jnp.where(is_slow, jnp.where(is_stalled, 100, 10), 1))
+    # A level loss that meets a penalty's wall looks like a plateau. Without that wall it may not.
+    is_idle = ~is_equality & (multipliers <= 100 * old.penalties * limits)
+    was_last = old.is_set_aside.any()
+    sets_aside = is_idle & holds.all() & (run.status == PLATEAU) & ~was_last
+    retreats |= was_last & ~holds.all()
+    is_constant = not depends_on_input(lambda x: fun(space_of(params, False).join(x))[0][0], x)[0]
     status = first_that_holds(
+        (holds.all() & is_constant, CONVERGED),
+        (sets_aside.any(), RUNNING),
         (holds.all(), run.status),
+        (was_last, PLATEAU),
         (stalls >= _MOST_STALLS, INFEASIBLE),
         ((run.steps >= options.max_steps) | (count >= _MOST_ROUNDS), OUT_OF_STEPS),
         otherwise=RUNNING,
     )
-    reached = (
-        run.best._replace(value=values[0]),
-        constraints.next_multipliers(run.multipliers, old.penalties),
-        violations,
-    )
+    reached = run.best._replace(value=values[0]), jnp.where(sets_aside, 0, multipliers), violations
     before = old.run.best, run.multipliers, old.violations
     best, multipliers, violations = v.select(retreats, before, reached)
     return old._replace(
         run=run._replace(best=best, multipliers=multipliers, status=status),
         penalties=old.penalties * growth,
         violations=violations,
+        is_set_aside=sets_aside,
         stalls=stalls,
         number=count,
         going=status == RUNNING,
@@ -121,6 +136,9 @@ def _run(options: Options, space: Space, inputs: Inputs) -> Run:
     def next_round(old: Rounds) -> Rounds:
         def lagrangian(leaves: Leaves) -> jax.Array:
             loss, constraints = fun(leaves)[0]
+            constraints = constraints._replace(
+                entries=jnp.where(old.is_set_aside, 1, constraints.entries)
+            )
             return loss + constraints.augmentation(old.run.multipliers, old.penalties)
 
         run = descend_from(old.run.best.x, old.run, lagrangian, space, inputs, options)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.linalg import vectors as v
-from gradtx.settings import Positive, Tree, checked
+from gradtx.settings import Positive, Tree, checked, signature
 from gradtx.solvers.measurements import checked_data
 from gradtx.solvers.minimize import least_squares
 from gradtx.solvers.precision import in_its_precision
@@ -62,6 +62,11 @@ def curve_fit(
     """
     if not callable(model):
         raise TypeError(f"the first argument must be a function model(x, params), not {model!r}")
+    needed = [p for p in signature(model).parameters.values() if p.default is p.empty]
+    if sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in needed) > 2:
+        raise TypeError(
+            "the model is called as model(x, params): for SciPy's f, pass lambda x, p: f(x, *p)"
+        )
     if loss not in LOSSES:
         raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {loss!r}")
     data = checked_data(model, x, y, params, sigma)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.arrays.loops import repeat
+from gradtx.arrays.numerics import norm
 from gradtx.core.leaves import Layout
 from gradtx.core.optimizer import Optimizer
 from gradtx.core.rule import Rule
@@ -127,7 +128,7 @@ def _begin(fun: Callable, options: Options, data: tuple) -> Attempts:
     status = jnp.where((status == RUNNING) & ~jnp.isfinite(values).all(), NOT_FINITE, status)
     run = not_begun(x, status, 0, options.max_steps, False)
     run = run._replace(best=run.best._replace(value=half_sum_of_squares([values])))
-    misfit = jnp.full((), jnp.inf, domain.dtype)
+    misfit = norm([weights * values])
     return Attempts(
         run, x, x, weights, weights, values == 0, misfit, jnp.int32(0), status == RUNNING
     )
@@ -138,20 +139,17 @@ def _judge(fun: Callable, options: Options, data: tuple) -> Attempts:
     params, bounds, old, (x, steps, evaluations) = data
     fn, _, domain = _view(fun, params, bounds)
     values, moved, weights = _measured(fn, domain, x, old.start)
-    limits = tolerances(lambda x: v.ravel(fn(x)).astype(domain.dtype), domain, x, old.start)
+    joined = lambda x: v.ravel(fn(x)).astype(domain.dtype)
+    limits = tolerances(joined, domain, x, old.start, 8 * domain.eps)
     is_zero = (abs(values) <= limits).all()
     # An equation that stays at zero on one side may only have faded away, as `exp(x)` does.
     has_faded = (moved <= 2 * limits).any(axis=1).all(axis=0) & ~old.was_zero
-    is_root, misfit = is_zero & ~has_faded.any(), half_sum_of_squares([old.first_weights * values])
-    status = first_that_holds(
-        (is_root, CONVERGED),
-        (is_zero, PLATEAU),
-        (steps >= options.max_steps, OUT_OF_STEPS),
-        otherwise=NO_ROOT,
-    )
+    is_root, misfit = is_zero & ~has_faded.any(), norm([old.first_weights * values])
+    failure = first_that_holds((steps >= options.max_steps, OUT_OF_STEPS), otherwise=NO_ROOT)
+    status = first_that_holds((is_root, CONVERGED), (is_zero, PLATEAU), otherwise=failure)
     reached = old.run.best._replace(x=x, value=half_sum_of_squares([values])), status, misfit
-    is_best = is_root | (misfit <= old.misfit) | (old.run.status == RUNNING)
-    best, status, misfit = v.select(is_best, reached, (old.run.best, old.run.status, old.misfit))
+    before = old.run.best, jnp.where(old.run.status == PLATEAU, PLATEAU, failure), old.misfit
+    best, status, misfit = v.select(is_root | (misfit <= old.misfit), reached, before)
     run = old.run._replace(best=best, status=status, steps=steps, evaluations=evaluations)
     going = ~is_root & (steps < options.max_steps)
     return old._replace(run=run, last=x, weights=weights, misfit=misfit, going=going)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.arrays.dtypes import cast
-from gradtx.arrays.numerics import norm
+from gradtx.arrays.numerics import binade, norm
 from gradtx.curvature.operator import (
     Loss,
     hessian_at,
@@ -49,6 +49,14 @@ def column_norms(matrix: jax.Array) -> jax.Array:
 
 def half_sum_of_squares(residuals: Vector) -> jax.Array:
     return v.dot(residuals, residuals) / 2
+
+
+def magnification(residuals: Vector) -> jax.Array:
+    """A factor that keeps the squares of very small or large residuals in range, or else 1."""
+    peak = v.peak(jax.lax.stop_gradient(residuals))
+    most = float(jnp.finfo(peak.dtype).max) ** 0.5
+    is_extreme = (peak > 0) & (peak < jnp.inf) & ((peak < most**-0.25) | (peak > most**0.25))
+    return jnp.where(is_extreme, binade(jnp.clip(peak, 1 / most, most))[1], 1)
 
 
 @dataclasses.dataclass(frozen=True)

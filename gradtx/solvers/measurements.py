@@ -1,5 +1,6 @@
 """The data of a curve fit as arrays, or an error that names the place of a fault."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,16 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.data import as_start, is_typed_array
+from gradtx.data import as_start, is_column, is_typed_array
 from gradtx.settings import Tree
 
 
 def checked_data(model: Callable, x: Tree, y: Any, params: Tree, sigma: Any) -> tuple:
     """`x`, `y` and `sigma`, with Cholesky's factor in place of a covariance matrix."""
-    # One array for each variable stays a tuple, but a tuple of numbers is an array.
-    is_array = lambda node: is_typed_array(node) and len(node) > 0
-    named = lambda path, leaf: _finite("x" + jax.tree_util.keystr(path), _as_array(leaf))
-    x = _without_integers(model, jax.tree.map_with_path(named, x, is_leaf=is_array), params)
+    forms = [x]
+    if hasattr(x, "columns"):  # A table is a matrix, unless the model looks up its columns.
+        columns = {name: x[name] for name in x.columns if is_column(x[name])}
+        forms = [x] * (len(columns) == len(x.columns)) + [columns]
+    # A power of a year would overflow, so integers stay only if the model needs them as indices.
+    forms = [each for form in map(_checked_inputs, forms) for each in _with_floats(form)]
+    x = _first_that_traces(model, forms, params)
     y = _finite("y", _as_array(y))
     if not getattr(y, "size", 0):
         raise ValueError(f"y must be an array with one number or more, not {y!r}")
@@ -29,20 +33,29 @@ def _as_array(value: Any) -> Any:
     if any(isinstance(entry, jax.Array) for entry in jax.tree.leaves(value)):
         return jnp.asarray(value)
     array = np.asarray(value)
-    return array if array.dtype.kind in "biufc" else value
+    return array if array.dtype.kind in "biufcmM" else value
 
 
-def _without_integers(model: Callable, x: Tree, params: Tree) -> Tree:
-    """A power of a year would overflow. They stay only if the model needs them, as indices."""
-    is_integer = lambda leaf: hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.integer)
-    if not any(map(is_integer, jax.tree.leaves(x))):
-        return x
+def _checked_inputs(x: Tree) -> Tree:
+    # One array for each variable stays a tuple, but a tuple of numbers is an array.
+    is_array = lambda node: is_typed_array(node) and len(node) > 0
+    named = lambda path, leaf: _finite("x" + jax.tree_util.keystr(path), _as_array(leaf))
+    return jax.tree.map_with_path(named, x, is_leaf=is_array)
+
+
+def _with_floats(x: Tree) -> list[Tree]:
+    """`x` with floats for its integers if it has any, and then as it is."""
+    is_integer = lambda leaf: getattr(getattr(leaf, "dtype", None), "kind", "") in ("i", "u")
     floats = jax.tree.map(lambda leaf: 1.0 * leaf if is_integer(leaf) else leaf, x)
-    try:
-        jax.eval_shape(lambda params, x: model(x, params), as_start(params), floats)
-    except (TypeError, IndexError, ValueError):
-        return x
-    return floats
+    return [floats, x] if any(map(is_integer, jax.tree.leaves(x))) else [x]
+
+
+def _first_that_traces(model: Callable, forms: list[Tree], params: Tree) -> Tree:
+    for x in forms[:-1]:
+        with contextlib.suppress(TypeError, IndexError, ValueError):
+            jax.eval_shape(lambda params, x: model(x, params), as_start(params), x)
+            return x
+    return forms[-1]
 
 
 def _refuse(name: str, is_bad: Any, fault: str) -> None:
@@ -55,6 +68,10 @@ def _refuse(name: str, is_bad: Any, fault: str) -> None:
 def _finite(name: str, array: Any) -> Any:
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array | np.ndarray):
         return array
+    if getattr(array.dtype, "kind", "") in ("m", "M"):
+        raise TypeError(
+            f"{name} holds dates or durations: give numbers, such as days since the first"
+        )
     _refuse(name, np.ma.getmask(array), "is masked: drop those points")
     if jnp.issubdtype(array.dtype, jnp.inexact):
         _refuse(name, ~np.isfinite(np.asarray(array)), "is NaN or infinite: drop those points")

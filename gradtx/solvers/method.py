@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     residuals: Callable[[Vector], Vector] | None  # If the loss is half their sum of squares.
     penalty: Penalty | None
     history: bool | str
-    report: Callable[[Run], None] | None
+    report: Callable[[Run], None] | None = None
 
 
 def solve(objective: Objective, plan: Plan, status: jax.Array, steps: jax.Array) -> Run:

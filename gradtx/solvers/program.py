@@ -13,9 +13,9 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector
 from gradtx.progress_bar import Bar
 from gradtx.proximal.penalty import Penalty, penalty_of
-from gradtx.second_order.objective import Objective, Problem
+from gradtx.second_order.objective import Domain, Objective, Problem
 from gradtx.second_order.quasi_newton import bfgs, lbfgs
-from gradtx.solvers.geometry import DENSE_HESSIAN, half_sum_of_squares
+from gradtx.solvers.geometry import DENSE_HESSIAN, half_sum_of_squares, magnification
 from gradtx.solvers.implicit import Change, Inputs, Moves, differentiable, of_stationary_point
 from gradtx.solvers.method import Plan, solve
 from gradtx.solvers.problem import (
@@ -26,6 +26,7 @@ from gradtx.solvers.problem import (
     result_of,
     space_of,
     spread,
+    true_loss,
 )
 from gradtx.solvers.record import Run
 from gradtx.solvers.result import Result
@@ -48,17 +49,23 @@ def as_one_program(
         return penalty_of(inputs.method, methods_space(inputs), inputs.bounds)
 
     def run_on(inputs: Inputs) -> Run:
-        at, output = methods_space(inputs), jax.jit(main_output(inputs.fun, space))
+        factor = None
+        if options.squares:
+            domain = Domain(inputs.bounds, 0.0, v.dtype_of(inputs.start))
+            factor = magnification(inputs.fun(space.join(domain.project(inputs.start)))[0])
+        at, output = methods_space(inputs), jax.jit(main_output(inputs.fun, space, factor))
         loss = lambda leaves: reduce(output(at.split(leaves)))
         objective = Objective(at, loss, Problem(inputs.args, inputs.bounds))
-        plan = _plan(inputs.method, penalty_in(inputs), output, v.size(at.point), options, bar)
-        return solve(objective, plan, inputs.status, inputs.steps)
+        plan = _plan(inputs.method, penalty_in(inputs), output, v.size(at.point), options)
+        plan = plan._replace(report=bar and functools.partial(_report, bar, factor))
+        return solve(objective, plan, inputs.status, inputs.steps)._replace(magnification=factor)
 
     def sensitivity(run: Run, change: Change) -> Moves:
-        sizes = jax.lax.stop_gradient(run.envelope_sizes)
+        sizes, factor = jax.lax.stop_gradient((run.envelope_sizes, run.magnification))
 
         def smooth_loss(inputs: Inputs, x: Vector) -> jax.Array:
-            loss, penalty = lambda x: reduce(main_output(inputs.fun, space)(x)), penalty_in(inputs)
+            output, penalty = main_output(inputs.fun, space, factor), penalty_in(inputs)
+            loss = lambda x: reduce(output(x))
             return penalty.envelope(loss, sizes, x) if penalty and sizes else loss(x)
 
         # A penalty's envelope has the bounds in it.
@@ -73,8 +80,8 @@ def as_one_program(
     return result_of(fun, penalty, options, joined, (start.params, run))
 
 
-def _report(bar: Bar, run: Run) -> None:
-    jax.debug.callback(bar.report, run.steps, run.best.value)
+def _report(bar: Bar, factor: jax.Array | None, run: Run) -> None:
+    jax.debug.callback(bar.report, run.steps, true_loss(run.best.value, factor))
 
 
 def _plan(
@@ -83,7 +90,6 @@ def _plan(
     output: Callable,
     size: int,
     options: Options,
-    bar: Bar | None,
 ) -> Plan:
     small, steps, method = size <= DENSE_HESSIAN, options.max_steps, chosen
     if not (chosen or options.squares or size <= options.newton_up_to):
@@ -99,5 +105,4 @@ def _plan(
         residuals=output if options.squares else None,
         penalty=penalty,
         history=options.history,
-        report=functools.partial(_report, bar) if bar else None,
     )

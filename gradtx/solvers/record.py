@@ -23,6 +23,7 @@ class Run(NamedTuple):
     path: Vector | None
     envelope_sizes: Vector | None = None
     multipliers: Any = None
+    magnification: Any = None  # Of the residuals, in all the values above.
 
 
 def new_run(

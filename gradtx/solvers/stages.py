@@ -13,7 +13,7 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.settings import Leaves
 from gradtx.solvers.attempts import Oracle, finish, prepare
-from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry, dense_geometry
+from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry, dense_geometry, magnification
 from gradtx.solvers.precision import Call
 from gradtx.solvers.problem import (
     Options,
@@ -27,6 +27,8 @@ from gradtx.solvers.problem import (
 from gradtx.solvers.record import not_begun
 from gradtx.solvers.result import Result
 from gradtx.staging.compiling import HASTY, call_compiled, compiled
+
+_magnification = jax.jit(lambda residuals: magnification([residuals]), compiler_options=HASTY)
 
 
 def geometry_of(call: Call, squares: bool) -> Geometry | None:
@@ -43,22 +45,30 @@ def in_stages(call: Call, options: Options, start: Start) -> Result | None:
         return None
 
     like, solve = call_compiled(_start, geometry, options, start)
-    run = finish(
-        oracle_of(call, geometry, like, solve.bounds), solve, functools.partial(_stage, geometry)
-    )
+    oracle, factor = oracle_of(call, geometry, like, solve.bounds), None
+    if options.squares:
+        factor = _magnification(oracle.evaluate(solve.x)[1][1])
+        oracle = (
+            oracle
+            if np.asarray(factor) == 1
+            else oracle_of(call, geometry, like, solve.bounds, factor)
+        )
+    run = finish(oracle, solve, functools.partial(_stage, geometry))._replace(magnification=factor)
     fun = call.traced if options.has_aux or any(map(is_narrow, layout.trainable)) else None
     return call_compiled(result_of, fun, None, options, True, (start.params, run))
 
 
-def oracle_of(call: Call, geometry: Geometry, like: Leaves, bounds: Any) -> Oracle:
+def oracle_of(
+    call: Call, geometry: Geometry, like: Leaves, bounds: Any, factor: Any = None
+) -> Oracle:
     """On one joined array. `like` has the types of the trainable leaves."""
     fun = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, call.traced)
     is_light = call.is_light(v.size(like) ** 2) and call.can_stage(bounds)
-    evaluate = compiled(_evaluate, geometry, fun, example=(like, bounds), hasty=is_light)
+    evaluate = compiled(_evaluate, geometry, fun, factor, example=(like, bounds), hasty=is_light)
 
     def probe(points: jax.Array) -> tuple:
         if not is_light:
-            return call_compiled(_probe, geometry, fun, (like, points))
+            return call_compiled(_probe, geometry, fun, factor, (like, points))
         found = [evaluate((like, bounds, [row]))[0] for row in np.asarray(points)]
         values, gradients = zip(*((np.asarray(p.value), p.gradient[0]) for p in found), strict=True)
         return np.array(values), np.array(gradients)
@@ -80,11 +90,13 @@ def _stage(geometry: Geometry, logic: Callable) -> Callable:
     return jax.jit(functools.partial(logic, geometry), compiler_options=options)
 
 
-def _evaluate(geometry: Geometry, fun: Callable, data: tuple[Leaves, Any, Vector]) -> tuple:
+def _evaluate(
+    geometry: Geometry, fun: Callable, factor: Any, data: tuple[Leaves, Any, Vector]
+) -> tuple:
     like, bounds, x = data
-    return geometry.evaluate(main_output(fun, space_of(like, True)), bounds, x)
+    return geometry.evaluate(main_output(fun, space_of(like, True), factor), bounds, x)
 
 
-def _probe(geometry: Geometry, fun: Callable, data: tuple[Leaves, jax.Array]) -> tuple:
+def _probe(geometry: Geometry, fun: Callable, factor: Any, data: tuple[Leaves, jax.Array]) -> tuple:
     space = space_of(data[0], True)
-    return geometry.probe(main_output(fun, space), space.point, data[1])
+    return geometry.probe(main_output(fun, space, factor), space.point, data[1])

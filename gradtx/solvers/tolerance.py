@@ -24,12 +24,12 @@ def _on_lines(
     def at(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
         line, share = pair
         scatter = lambda size, u: size * jnp.copysign(1 + abs(u), u) / 2
-        move = v.each(scatter, sizes, v.pseudorandom(x, line))
+        move = v.scaled(jnp.sign(share), v.each(scatter, sizes, v.pseudorandom(x, line)))
         if domain.bounds:
             is_outside = lambda b, lower, upper: (b < lower) | (b > upper)
             turned = lambda m, a, *bounds: jnp.where(is_outside(a + m, *bounds), -m, m)
             move = v.each(turned, move, x, *domain.bounds)
-        return fn(domain.move(x, v.scaled(share, move)))
+        return fn(domain.move(x, v.scaled(abs(share), move)))
 
     lines, shares = np.meshgrid(np.arange(_LINES), shares.astype(domain.dtype), indexing="ij")
     values = jax.lax.map(at, (lines.ravel(), shares.ravel()))
@@ -55,13 +55,14 @@ def typical_change(changes: jax.Array) -> jax.Array:
     return _finite(changes).max(axis=(0, 1))
 
 
-def tolerances(fn: Equations, domain: Domain, x: Vector, start: Vector) -> jax.Array:
-    """For each equation: its noise, and its change with the last quarter of the digits of `x`."""
-    eps = domain.eps
-    sizes = v.each(lambda a, b: abs(a) + 4 * eps**0.25 * b, x, typical_sizes(start))
-    values = _on_lines(fn, domain, x, v.scaled(eps**0.5, sizes), _SHARES)
+def tolerances(fn: Equations, domain: Domain, x: Vector, start: Vector, reach: float) -> jax.Array:
+    """For each equation: its noise, and how it changes if `x` moves by the share `reach`."""
+    # Long enough for rounding to show, and short enough for the function itself to be smooth.
+    length, least = domain.eps ** (2 / 3), 4 * domain.eps / reach
+    sizes = v.each(lambda a, b: abs(a) + least * b, x, typical_sizes(start))
+    values = _on_lines(fn, domain, x, v.scaled(length, sizes), _SHARES)
     change = _finite(2 * abs(values[:, -1] - values[:, 0])).max(axis=0)
     roughness = _finite(abs(jnp.diff(values, 4, axis=1))).max(axis=1)
     # One line may cross a jump, so the largest is left out.
     noise = (roughness.sum(axis=0) - roughness.max(axis=0)).clip(0) / 2
-    return eps**0.25 * change + noise
+    return reach / length * change + noise

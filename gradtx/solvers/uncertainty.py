@@ -123,6 +123,7 @@ def _from_derivatives(geometry: Geometry, noise: Noise | None, data: tuple) -> U
     is_firm, units = axes.resolved & (axes.curvatures > 0), v.nonzero(axes.scale)
 
     is_loose = _has_share(axes, ~is_firm, geometry.eps)
+    is_loose |= (axes.resolved & (axes.curvatures < 0)).any()  # This is no minimum.
     if ending:
         is_loose |= ~ending[0] | (space.split(ending[1])[0] != 0)
     if free := geometry.domain(bounds, point.x).free_entries(point):

@@ -109,6 +109,24 @@ def test_values_and_errors_have_derivatives(x64):
     assert_allclose(jax.jacrev(both)(Y) @ direction, expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("unit", [1e-24, 1e-16, 1e24])
+def test_the_squares_of_the_data_need_not_be_in_range(unit):
+    t, y, start = map(jnp.float32, (T, unit * Y, [unit, 2, unit]))
+    result, (params, covariance) = gradtx.curve_fit(decay, t, y, start), with_scipy()
+    units = np.array([unit, 1, unit])
+    assert_allclose(result.params / units, params, rtol=1e-4)
+    assert_allclose(result.errors / units, np.sqrt(np.diag(covariance)), rtol=1e-3)
+
+
+def test_a_table_is_a_matrix_or_its_columns():
+    table = pd.DataFrame({"t": T, "one": 1.0})
+    by_name = lambda x, p: p[0] * x["t"] + p[1]
+    for model, x in (by_name, table.assign(label="a")), (lambda x, p: x @ p, table):
+        assert_allclose(gradtx.curve_fit(model, x, Y, [0, 0]).params, np.polyfit(T, Y, 1))
+    with pytest.raises(TypeError, match="dates"):
+        gradtx.curve_fit(decay, pd.Series(pd.date_range("2020", periods=30)), Y, [1, 1, 1])
+
+
 def test_integers_are_numbers_unless_they_are_indices():
     years = np.arange(2000, 2030)
     cubic = gradtx.curve_fit(lambda t, p: p * t**3, jnp.asarray(years), 2e-9 * years**3, 1)

@@ -18,6 +18,7 @@ import gradtx
         (lambda x: jnp.exp(x) - 1.001, 5, np.log(1.001)),
         (lambda x: (x - 1) ** 2, 3, 1),
         (lambda x: x**3 - 8, 0, 2),
+        (lambda x: x**2 - 1e20, 1, 1e10),
         (lambda p: [1e15 * (p @ p - 25), 1e-15 * (p[0] - 3)], [1, 1], [3, 4]),
         (lambda p: [p[0] - 1, p[1] - 2, p.prod() - 2], [5, 5], [1, 2]),
     ],
@@ -34,6 +35,8 @@ def test_roots_are_found(fun, start, answer):
         lambda x: (x - 3) ** 2 + 1e-4,
         lambda x: abs(x - 3) + 1e-3,
         lambda x: jnp.sign(x - 3.1) + 0.5,
+        lambda x: (x - 1e4) ** 2 + 0.1,
+        lambda x: jnp.sin(x + 1e4) + 1.001,
         jnp.exp,
         lambda x: 1 / x,
         lambda x: [1e9 * (x - 1), 1e-9 * (x - 2)],
@@ -47,6 +50,7 @@ def test_a_small_residual_is_no_root(fun):
 def test_bounds_choose_the_root():
     assert gradtx.root(lambda x: x**2 - 4, 0.1, bounds=(None, -1)).params == pytest.approx(-2)
     assert gradtx.root(lambda x: x**2 - 4, 0.1, bounds=(-1, 1)).status == "no root"
+    assert gradtx.root(lambda x: x * (1 + x), 1, bounds=(0, None)).success
 
 
 @pytest.mark.slow
