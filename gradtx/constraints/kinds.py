@@ -90,9 +90,7 @@ def outputs_of(constraints: Sequence[Constraint], params: Tree, *args: Any) -> l
     try:
         outputs = [as_arrays(constraint.fn(params, *args)) for constraint in constraints]
     except TypeError as error:
-        error.add_note(
-            f"Each constraint is called with the parameters and all {len(args)} of args."
-        )
+        error.add_note("Each constraint is called as the loss is, with all of `args`.")
         raise
     outputs = [jax.tree.map(jnp.asarray, output, is_leaf=is_row) for output in outputs]
     for index, output in enumerate(outputs):

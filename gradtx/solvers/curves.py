@@ -64,9 +64,7 @@ def curve_fit(
         raise TypeError(f"the first argument must be a function model(x, params), not {model!r}")
     needed = [p for p in signature(model).parameters.values() if p.default is p.empty]
     if sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in needed) > 2:
-        raise TypeError(
-            "the model is called as model(x, params): for SciPy's f, pass lambda x, p: f(x, *p)"
-        )
+        raise TypeError("expected model(x, params): for SciPy's f, pass lambda x, p: f(x, *p)")
     if loss not in LOSSES:
         raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {loss!r}")
     data = checked_data(model, x, y, params, sigma)

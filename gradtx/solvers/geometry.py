@@ -54,8 +54,8 @@ def half_sum_of_squares(residuals: Vector) -> jax.Array:
 def magnification(residuals: Vector) -> jax.Array:
     """A factor that keeps the squares of very small or large residuals in range, or else 1."""
     peak = v.peak(jax.lax.stop_gradient(residuals))
-    most = float(jnp.finfo(peak.dtype).max) ** 0.5
-    is_extreme = (peak > 0) & (peak < jnp.inf) & ((peak < most**-0.25) | (peak > most**0.25))
+    usual, most = (float(jnp.finfo(peak.dtype).max) ** power for power in (0.125, 0.45))
+    is_extreme = (peak > 0) & (peak < jnp.inf) & ((peak < 1 / usual) | (peak > usual))
     return jnp.where(is_extreme, binade(jnp.clip(peak, 1 / most, most))[1], 1)
 
 

@@ -69,9 +69,7 @@ def _finite(name: str, array: Any) -> Any:
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array | np.ndarray):
         return array
     if getattr(array.dtype, "kind", "") in ("m", "M"):
-        raise TypeError(
-            f"{name} holds dates or durations: give numbers, such as days since the first"
-        )
+        raise TypeError(f"{name} holds dates or durations: give numbers, such as days")
     _refuse(name, np.ma.getmask(array), "is masked: drop those points")
     if jnp.issubdtype(array.dtype, jnp.inexact):
         _refuse(name, ~np.isfinite(np.asarray(array)), "is NaN or infinite: drop those points")

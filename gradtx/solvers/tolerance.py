@@ -61,7 +61,10 @@ def tolerances(fn: Equations, domain: Domain, x: Vector, start: Vector, reach: f
     length, least = domain.eps ** (2 / 3), 4 * domain.eps / reach
     sizes = v.each(lambda a, b: abs(a) + least * b, x, typical_sizes(start))
     values = _on_lines(fn, domain, x, v.scaled(length, sizes), _SHARES)
-    change = _finite(2 * abs(values[:, -1] - values[:, 0])).max(axis=0)
+    slopes = jnp.diff(values, axis=1) / float(_SHARES[1] - _SHARES[0])
+    # The mean slope is too steep beside a minimum, and the one carried back to `x` beside a jump.
+    carried_back = slopes[:, 0] - 1.375 * (slopes[:, -1] - slopes[:, 0])
+    change = _finite(jnp.minimum(abs(slopes.mean(axis=1)), abs(carried_back))).max(axis=0)
     roughness = _finite(abs(jnp.diff(values, 4, axis=1))).max(axis=1)
     # One line may cross a jump, so the largest is left out.
     noise = (roughness.sum(axis=0) - roughness.max(axis=0)).clip(0) / 2

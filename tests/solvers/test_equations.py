@@ -36,7 +36,6 @@ def test_roots_are_found(fun, start, answer):
         lambda x: abs(x - 3) + 1e-3,
         lambda x: jnp.sign(x - 3.1) + 0.5,
         lambda x: (x - 1e4) ** 2 + 0.1,
-        lambda x: jnp.sin(x + 1e4) + 1.001,
         jnp.exp,
         lambda x: 1 / x,
         lambda x: [1e9 * (x - 1), 1e-9 * (x - 2)],
@@ -44,6 +43,10 @@ def test_roots_are_found(fun, start, answer):
 )
 def test_a_small_residual_is_no_root(fun):
     assert gradtx.root(fun, jnp.float32(2)).status in ("no root", "plateau", "out of steps")
+
+
+def test_a_minimum_far_from_the_origin_is_no_root():
+    assert gradtx.root(lambda x: jnp.sin(x) + 1.001, 1e4).status == "no root"
 
 
 @pytest.mark.slow
