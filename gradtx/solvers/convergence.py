@@ -256,7 +256,10 @@ def _is_stuck(search: Search, decrease: jax.Array) -> jax.Array:
     falls = _falls(search).clip(0)
     promised = jnp.where(rises_on_both, falls / search.rises * falls / 4, 0)
     is_wrong = promised > margin + 1e-5 * (decrease + abs(frame.value))
-    return (is_kink | is_unexplored | is_wrong | on_some_side(Side.UNDEFINED)).any()
+    # The way down meets a wall that the curvature does not show.
+    is_sudden = (falls > 0) & (search.rises > 1e6 * abs(curvatures) * distances**2)
+    is_blocked = leads_down & rises_on_both & is_sudden.any(axis=0)
+    return (is_kink | is_unexplored | is_wrong | is_blocked | on_some_side(Side.UNDEFINED)).any()
 
 
 def _undetermined(search: Search, eps: float) -> jax.Array:

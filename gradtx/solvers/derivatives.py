@@ -84,7 +84,7 @@ class _Guard:
         is_risky = _is_risky(equation)
         inherits = any(id(operand) in self._may_be_infinite for operand in operands)
         is_exposed = is_risky or (inherits and primitive.name in _SINGULAR_AT_INFINITY)
-        singular = _singular(equation, operands, is_risky) if is_exposed else None
+        singular: Any = _singular(equation, operands, is_risky) if is_exposed else None
         held = lambda x: jnp.where(singular, jax.lax.stop_gradient(x), x) if _is_real(x) else x
         operands = operands if singular is None else list(map(held, operands))
         with equation.ctx.manager:

@@ -57,7 +57,7 @@ def as_one_program(
         loss = lambda leaves: reduce(output(at.split(leaves)))
         objective = Objective(at, loss, Problem(inputs.args, inputs.bounds))
         plan = _plan(inputs.method, penalty_in(inputs), output, v.size(at.point), options)
-        plan = plan._replace(report=bar and functools.partial(_report, bar, factor))
+        plan = plan._replace(report=functools.partial(_report, bar, factor) if bar else None)
         return solve(objective, plan, inputs.status, inputs.steps)._replace(magnification=factor)
 
     def sensitivity(run: Run, change: Change) -> Moves:

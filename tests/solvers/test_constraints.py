@@ -100,6 +100,13 @@ def test_a_vertex_of_a_linear_program_is_a_minimum(x64):
         )
 
 
+def test_a_coefficient_that_is_only_rounding_does_not_block_the_way(x64):
+    angles = np.pi * np.arange(1000) / 500
+    polygon = non_negative(lambda p: p[0] * np.cos(angles) + p[1] * np.sin(angles) + 1)
+    result = gradtx.minimize(lambda p: p[1], [0.8, 0.5], constraints=polygon)
+    assert result.status != "infeasible" and result.value == pytest.approx(-1, abs=1e-10)
+
+
 def test_bad_constraints_are_refused():
     with pytest.raises(TypeError, match="equal_zero"):
         gradtx.minimize(jnp.square, 1, constraints=[{"type": "eq", "fun": jnp.sin}])
