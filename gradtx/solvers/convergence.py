@@ -122,7 +122,9 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     stair = noise.of_stairs(distances, rises, secants, is_near & frame.axes.resolved)
     margin = jnp.maximum(margin, _CLEAR * stair)
 
-    has_risen = rises > margin
+    # At the end of its reach a point is twice as far out, and so has more rounding.
+    is_far = (distances >= search.reach) & ~frame.axes.resolved
+    has_risen = rises > jnp.where(is_far, 4, 1) * margin
     is_settled = has_risen & (is_tight | (rises <= _NEAR * margin))
     was_corrected = Probes.of(straight.values).sides - frame.value > 2 * rises
     curves_away = was_corrected & (frame.way_down(gradients.sides)[1] > rises / 2)
@@ -229,7 +231,9 @@ def _is_plateau(search: Search, decrease: jax.Array) -> jax.Array:
     # A side that stays level for long, and then meets a wall, is flat too.
     is_no_parabola = jnp.maximum(search.secants / 6, _falls(search)) > search.rises
     is_walled = (distances > 10 * distances[::-1]) & is_no_parabola.any(axis=0)
-    should_rise = search.frame.axes.resolved | (search.rises > search.margin).any(axis=0)
+    should_rise = search.frame.axes.resolved | ((search.rises > search.margin) & ~is_flat).any(
+        axis=0
+    )
     # The level ground may be a cone so narrow that every axis leaves it.
     stays_level = abs(search.onward_rise) < jnp.minimum(1e3 * search.margin, 1e-6 * decrease)
     stays_level &= decrease > 16 * search.margin
