@@ -118,7 +118,9 @@ def many_fits_with_errors(count=1000):
     decay = lambda t, a, k, c, exp=np.exp: a * exp(-k * t) + c
     data = decay(t, *rng.uniform(0.5, 3, (3, count, 1))) + 0.02 * rng.normal(size=(count, len(t)))
     fit = lambda y: gradtx.curve_fit(lambda t, p: decay(t, *p, jnp.exp), t, y, jnp.ones(3)).errors
-    theirs = lambda y: np.sqrt(np.diag(scipy.optimize.curve_fit(decay, t, y, np.ones(3))[1]))
+    theirs = lambda y: np.sqrt(
+        np.diag(scipy.optimize.curve_fit(decay, t, y, np.ones(3), maxfev=10_000)[1])
+    )
     ours = jax.jit(jax.vmap(fit))
     runs = {"gradtx": lambda: ours(data), "SciPy loop": lambda: np.array(list(map(theirs, data)))}
     reference = runs["SciPy loop"]()

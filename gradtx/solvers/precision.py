@@ -1,5 +1,6 @@
 """Solves in float64 what arrives in float64, without changing JAX's global settings."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,12 +81,12 @@ def in_its_precision(fun: Callable, params: Tree, args: Any, run: Callable[[Call
     given = _doubles(jax.tree.map(lambda x: np.asarray(x) if is_column(x) else x, (params, args)))
     params, args = as_start(params), as_arguments(args)
     with v.full_precision():
-        call = traced_call(fun, params, args)
+        narrow = functools.cache(lambda: traced_call(fun, params, args))
         on_host = lambda x: isinstance(x, np.ndarray) and x.dtype.kind in "fc"
         if jax.enable_x64.value or not (
-            given or any(map(on_host, getattr(call.traced, "data", ())))
+            given or any(map(on_host, getattr(narrow().traced, "data", ())))
         ):
-            return run(call)
+            return run(narrow())
         with jax.enable_x64():
             try:
                 wide = traced_call(fun, jax.tree.map(_widened, params), args)
@@ -95,7 +96,7 @@ def in_its_precision(fun: Callable, params: Tree, args: Any, run: Callable[[Call
             if wide and given and wide.is_concrete:
                 return jax.tree.map(_on_host, run(wide))
         _check_narrowing(given)
-        return run(call)
+        return run(narrow())
 
 
 def _on_host(x: Any) -> Any:
