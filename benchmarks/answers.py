@@ -56,7 +56,8 @@ def bratu(side):
 def equilibrium(width):
     rng = np.random.default_rng(0)
     weights = jnp.asarray(rng.normal(size=(width, width)) / width**0.5)
-    layer, start = lambda z, x: jnp.tanh((weights + weights.T) @ z / 3 + x), np.zeros(width)
+    symmetric = (weights + weights.T) / 3
+    layer, start = lambda z, x: jnp.tanh(symmetric @ z + x), np.zeros(width)
     solver = optimistix.FixedPointIteration(1e-13, 1e-13)
     peer = lambda x: (
         optimistix.fixed_point(layer, solver, start, x, max_steps=2000, throw=False).value

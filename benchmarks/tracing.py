@@ -27,7 +27,12 @@ MIXED = {
 
 
 def repeated_solves():
-    table("Time added to a repeated `minimize`", "loss", "as it is", "with the loss jitted")
+    table(
+        "Time added to a repeated `minimize` by leaving out `jit`",
+        "loss",
+        "as it is",
+        "with the loss jitted",
+    )
     start = jnp.ones(5) / 2
     for name, loss in LOSSES.items():
         solve = lambda loss: lambda: gradtx.minimize(loss, start).params

@@ -42,10 +42,6 @@ def unit(x: Vector) -> Vector:
     return v.scaled(1 / v.nonzero(norm(x)), x)
 
 
-def _with_row(stacks: Leaves, row: Scalar, x: Vector) -> Leaves:
-    return v.each(lambda stack, a: jax.lax.dynamic_update_index_in_dim(stack, a, row, 0), stacks, x)
-
-
 def top_eigenpair(
     product: Product,
     start: Vector,
@@ -82,7 +78,7 @@ def top_eigenpair(
         settled = 2 * residual <= jnp.maximum(tolerance * abs(values[-1]), noise)
         converged = settled & (k.products + 1 >= min_products) | (beta <= noise)
         # Written last, after all that reads the basis, this needs no copy of it.
-        basis = _with_row(k.basis, k.filled + 1, v.scaled(1 / v.nonzero(beta), rest))
+        basis = v.with_row(k.basis, k.filled + 1, v.scaled(1 / v.nonzero(beta), rest))
         error, products = 2 * residual + noise, k.products + 1
         return _Krylov(basis, projected, k.filled + 1, values, rotation, error, converged, products)
 
@@ -98,7 +94,7 @@ def top_eigenpair(
 
     square = jnp.zeros((width, width), dtype)
     basis, none = [zero_stack(leaf, width + 1) for leaf in start], jnp.int32(0)
-    basis = _with_row(basis, 0, unit(start))
+    basis = v.with_row(basis, 0, unit(start))
     first = _Krylov(basis, square, none, square[0], square, square[0, 0], none > 0, none)
     end = while_loop(unfinished, cycle, first)
     vector = [stack[0] for stack in end.basis]

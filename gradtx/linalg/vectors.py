@@ -164,6 +164,10 @@ def project(stacks: Leaves, x: Vector) -> jax.Array:
     return combine(jnp.sum, list(map(products, stacks, x)), jnp.float32(0))
 
 
+def with_row(stacks: Leaves, row: Scalar, x: Vector) -> Leaves:
+    return each(lambda stack, a: jax.lax.dynamic_update_index_in_dim(stack, a, row, 0), stacks, x)
+
+
 def expand(weights: jax.Array, stacks: Leaves) -> Vector:
     """The weighted sum of such vectors."""
     return [tensordot(cast(weights, wide(stack.dtype)), stack, 1) for stack in stacks]

@@ -47,13 +47,14 @@ class Anderson(Rule):
         # A change at the level of rounding would be extrapolated without limit.
         is_usable = has_begun & (unit > 16 * eps * jnp.maximum(norm(moved), norm(step)))
         in_units = lambda u: v.each(lambda a: jnp.where(is_usable, a / v.nonzero(unit), 0), u)
-        insert = lambda stacks, u: v.each(lambda rows, a: rows.at[slot].set(a), stacks, in_units(u))
+        insert = lambda stacks, u: v.with_row(stacks, slot, in_units(u))
         step_changes = insert(old["step_changes"], step_change)
         end_changes = insert(old["end_changes"], v.add_scaled(moved, 1, step_change))
 
         is_kept = has_begun & (jnp.diag(old["overlaps"]) > 0)
         in_use = is_kept.at[slot].set(is_usable)
-        row = v.project(step_changes, in_units(step_change))
+        # Read back from the history, so that it is written in place first.
+        row = v.project(step_changes, [rows[slot] for rows in step_changes])
         overlaps = old["overlaps"].at[slot].set(row).at[:, slot].set(row) * in_use * in_use[:, None]
         damping = jnp.diag(jnp.where(in_use, 4 * self.size * eps, 1))
         weights = jnp.linalg.solve(overlaps + damping, v.project(step_changes, step) * in_use)

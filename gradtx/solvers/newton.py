@@ -37,8 +37,9 @@ def iterate(
         x, state, best, least, idle, steps = carry
         residual = fn(x)
         size = norm(residual)
-        best, least, idle = v.select(size < least, (x, size, 0), (best, least, idle + 1))
-        is_settled = v.everywhere(lambda r, a: abs(r) <= 4 * domain.eps * abs(a), residual, x)
+        idle = jnp.where(size < 0.99 * least, 0, idle + 1)
+        best, least = v.select(size < least, (x, size), (best, least))
+        is_settled = size <= 2 * domain.eps * norm(x)
         updates, state = method.update(space.tree(residual), state, space.tree(x))
         x = domain.move(x, space.vector(updates, "the method's update"))
         idle = jnp.where(is_settled | ~jnp.isfinite(size), _PATIENCE, idle)
