@@ -108,6 +108,7 @@ def test_a_fit_that_version_0_1_pickled_goes_on():
     chex.assert_trees_all_close(run(saved, 4)[:4], run(1, 7)[:4], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(tmp_path):
     with subprocess.Popen(
         [*COMMAND, "train", tmp_path], cwd=ROOT, stdout=subprocess.PIPE

@@ -79,6 +79,7 @@ def test_agrees_with_one_device_and_spreads_its_state(name, mesh):
     assert set(batches) == ({"2"} if name in ("soap", "shampoo") else set())
 
 
+@pytest.mark.slow
 def test_8_bit_state_is_sharded_as_the_parameters_are(mesh):
     tx = gx.in_8bit(gx.adam(0.01))
     step = jax.jit(step_on(loss, tx))
@@ -96,6 +97,7 @@ def test_8_bit_state_is_sharded_as_the_parameters_are(mesh):
     assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
 
 
+@pytest.mark.slow
 def test_cutting_a_leaf_into_blocks_gathers_nothing(mesh):
     tx = gx.soap(0.01, eps=1e-3, matrices=gx.Matrix(max_size=8))
     step = jax.jit(step_on(loss, tx))

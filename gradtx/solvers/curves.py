@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.linalg import vectors as v
-from gradtx.settings import Positive, Tree, checked, signature
+from gradtx.settings import Interval, Scalar, Tree, signature
 from gradtx.solvers.measurements import checked_data
 from gradtx.solvers.minimize import least_squares
 from gradtx.solvers.precision import in_its_precision
@@ -17,8 +17,9 @@ from gradtx.solvers.result import Result
 from gradtx.solvers.robust import LOSSES, Noise
 from gradtx.solvers.uncertainty import uncertainty
 
+_SCALE = Interval(0, brackets="()")
 
-@checked
+
 def curve_fit(
     model: Callable,
     x: Tree,
@@ -29,7 +30,7 @@ def curve_fit(
     absolute_sigma: bool = False,
     bounds: tuple[Tree, Tree] | None = None,
     loss: Literal["linear", "soft_l1", "huber", "cauchy", "arctan"] = "linear",
-    f_scale: Positive = 1.0,
+    f_scale: Scalar = 1.0,
     max_steps: int = 2000,
 ) -> Result:
     """Fit `model(x, params)` to `y` by `least_squares`, with an error for each parameter.
@@ -68,7 +69,7 @@ def curve_fit(
     if loss not in LOSSES:
         raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {loss!r}")
     data = checked_data(model, x, y, params, sigma)
-    noise = Noise(loss, f_scale, bool(absolute_sigma))
+    noise = Noise(loss, _SCALE.check("f_scale", f_scale), bool(absolute_sigma))
     residuals = functools.partial(_residuals, model)
 
     def softened(params: Tree, *data: Any) -> list:

@@ -29,6 +29,12 @@ type Solver = Callable[[Call, Rule | None, Options, Start], Result]
 _STEPS = Interval(0, 2**31 - 1, integer=True)
 
 
+def rules_in(method: Stage | None) -> list[Rule]:
+    if isinstance(method, str):
+        raise TypeError(f"method must be a transformation such as gradtx.lbfgs(), not {method!r}")
+    return [] if method is None else list(rule_of(method).walk())
+
+
 def drive(
     solver: Solver,
     outputs: Callable,
@@ -39,9 +45,7 @@ def drive(
     options: Options,
 ) -> Result:
     """Check the input, and run `solver` on `outputs(params, *args)`, a pair that ends in `aux`."""
-    if isinstance(method, str):
-        raise TypeError(f"method must be a transformation such as gradtx.lbfgs(), not {method!r}")
-    if method is not None and any(rule.freezes for rule in rule_of(method).walk()):
+    if any(rule.freezes for rule in rules_in(method)):
         raise ValueError(
             "a solver's last steps move every parameter, frozen or not: let the loss close over "
             "those that must stay, or give them equal bounds"

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import jax
 
 from gradtx.constraints.kinds import Constraints, as_constraints, outputs_of, values_of
-from gradtx.core.transformation import Stage, rule_of
+from gradtx.core.transformation import Stage
 from gradtx.proximal.stages import Proximal
 from gradtx.second_order.lagrangian import Lagrangian
 from gradtx.settings import Tree
 from gradtx.solvers.constrained import within_constraints
-from gradtx.solvers.drivers import descend, drive
+from gradtx.solvers.drivers import descend, drive, rules_in
 from gradtx.solvers.problem import Options, checked_outputs
 from gradtx.solvers.result import Result
 
@@ -58,7 +58,7 @@ def minimize(
     """
     options = Options(False, max_steps, has_aux, history, progress)
     outputs, constraints = checked_outputs(fun, options), as_constraints(constraints)
-    rules = [] if method is None else list(rule_of(method).walk())
+    rules = rules_in(method)
     if any(isinstance(rule, Lagrangian) for rule in rules):
         raise ValueError("give minimize the constraints themselves, as in constraints=[...]")
     if not constraints:

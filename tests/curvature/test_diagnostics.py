@@ -139,6 +139,7 @@ def test_network_against_its_dense_hessian():
     assert (abs(density.value - bumps.mean(axis=1)) <= density.error).mean() > 0.95
 
 
+@pytest.mark.slow
 def test_noise_scale_against_every_examples_gradient():
     (loss, params, x, y), _ = network()
     each = jax.vmap(lambda *row: ravel_pytree(jax.grad(loss)(params, *row))[0])(x, y)

@@ -129,6 +129,7 @@ def test_hard_gradients(method):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_the_gradient_by_the_rate_equals_finite_differences(method, x64):
     loss = lambda w: (jnp.tanh(GRADIENTS[:, :3].reshape(-1, 5) @ w / 9 - 0.5) ** 2).mean()
     final = jax.jit(lambda rate: loss(descend(loss, method(rate, eps=1e-4), GRADIENTS[0].T / 9, 6)))

@@ -101,6 +101,7 @@ class Block(nn.Module):
 @pytest.mark.parametrize(
     ("method", "bias"), [(gx.muon, False), (gx.soap, True), (gx.kl_shampoo, True)]
 )
+@pytest.mark.slow
 def test_a_scanned_model_gets_the_updates_of_the_unrolled_one(method, bias, x64):
     scanned = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
     params = jax.eval_shape(scanned(bias).init, KEY, jnp.ones((1, 5, 8)), None)

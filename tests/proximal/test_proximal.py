@@ -107,6 +107,7 @@ def test_what_would_be_wrong_is_refused(stages, message):
         tx.update(params, tx.init(params), params)
 
 
+@pytest.mark.slow
 def test_lasso_path_on_unscaled_data_compiles_once(dtype, compilations):
     x, y = load_breast_cancer(return_X_y=True)
     x, y = x - x.mean(0), y - y.mean()
@@ -125,6 +126,7 @@ def test_lasso_path_on_unscaled_data_compiles_once(dtype, compilations):
     assert len(set(counts)) == 1
 
 
+@pytest.mark.slow
 def test_minimize_counts_the_penalty_of_any_chain_and_keeps_bounds(x64):
     def loss(w):
         return jnp.where((w < 0).any(), jnp.nan, squares(w))
@@ -141,6 +143,7 @@ def test_minimize_refuses_a_penalty_that_it_cannot_see():
         gx.minimize(jnp.cosh, 1.0, method=method)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_quadratic_on_the_simplex():
     costs = jnp.array([1.0, 2.0, 0.5, 4.0])
     method = gx.proximal_gradient(gx.project(projections.projection_simplex))
@@ -165,6 +168,7 @@ def test_sparse_group_lasso_with_more_features_than_rows(x64):
     np.testing.assert_allclose(pull[on], 0.2 * w[on] / size[on], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_gradient_of_the_lasso_by_its_strength(x64):
     def fit(strength):
         result = gx.minimize(

@@ -49,6 +49,7 @@ def test_derivatives_of_a_batch_equal_finite_differences(x64):
 
 
 @pytest.mark.parametrize(("loss_unit", "unit"), [(1, 1), (1e-9, 1e6), (1e9, 1e-6)])
+@pytest.mark.slow
 def test_units_do_not_matter_and_a_slack_constraint_has_no_multiplier(loss_unit, unit):
     limits = lambda p, *_: {"disc": unit * (2 - p @ p), "far": [p[0] + 9, p[1] + 9]}
     loss = lambda p, size: size * p.sum()
@@ -100,6 +101,7 @@ def test_a_vertex_of_a_linear_program_is_a_minimum(x64):
         )
 
 
+@pytest.mark.slow
 def test_a_coefficient_that_is_only_rounding_does_not_block_the_way(x64):
     angles = np.pi * np.arange(1000) / 500
     polygon = non_negative(lambda p: p[0] * np.cos(angles) + p[1] * np.sin(angles) + 1)
@@ -120,6 +122,7 @@ def test_bad_constraints_are_refused():
 @pytest.mark.parametrize(
     "inner", [optax.adam(0.02), gradtx.sgd(0.1), gradtx.lbfgs()], ids=["adam", "sgd", "lbfgs"]
 )
+@pytest.mark.slow
 def test_a_flax_model_trains_under_a_constraint(inner):
     model = nnx.Linear(2, 1, use_bias=False, rngs=nnx.Rngs(0))
     graph = nnx.graphdef(model)
@@ -155,5 +158,6 @@ CIRCLE, DISC = equal_zero(lambda p: 2 - p @ p), non_negative(lambda p: 2 - p @ p
         (lambda p: p[0] - p[1] ** 2, [0, 0], {"bounds": (0, 1)}, "saddle"),
     ],
 )
+@pytest.mark.slow
 def test_classify_knows_the_limits(loss, point, limits, kind):
     assert classify(loss, point, **limits).kind == kind

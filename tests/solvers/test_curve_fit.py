@@ -41,6 +41,7 @@ def test_sigma_means_what_it_does_in_scipy(sigma, absolute):
 
 
 @pytest.mark.parametrize("loss", ["soft_l1", "huber", "cauchy", "arctan"])
+@pytest.mark.slow
 def test_robust_losses_have_scipys_minima(loss):
     y = Y + 3 * (np.arange(30) % 9 == 4)
     result = gradtx.curve_fit(decay, T, y, [1, 2, 1], loss=loss, f_scale=0.2)
@@ -110,6 +111,7 @@ def test_values_and_errors_have_derivatives(x64):
 
 
 @pytest.mark.parametrize("unit", [1e-24, 1e-16, 5e18])
+@pytest.mark.slow
 def test_the_squares_of_the_data_need_not_be_in_range(unit):
     t, y, start = map(jnp.float32, (T, unit * Y, [unit, 2, unit]))
     result, (params, covariance) = gradtx.curve_fit(decay, t, y, start), with_scipy()

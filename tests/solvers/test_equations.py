@@ -41,6 +41,7 @@ def test_roots_are_found(fun, start, answer):
         lambda x: [1e9 * (x - 1), 1e-9 * (x - 2)],
     ],
 )
+@pytest.mark.slow
 def test_a_small_residual_is_no_root(fun):
     assert gradtx.root(fun, jnp.float32(2)).status in ("no root", "plateau", "out of steps")
 
@@ -77,6 +78,7 @@ def test_a_large_system_is_solved_and_differentiated_without_a_matrix(x64):
 
 
 @pytest.mark.parametrize("method", [None, gradtx.identity()], ids=repr)
+@pytest.mark.slow
 def test_fixed_points_of_a_tree_even_where_the_iteration_diverges(method):
     swap = lambda p: {"a": 3 * p["b"] - 1, "b": jnp.tanh(p["a"]) + 2 * p["a"] + 1}
     result = gradtx.fixed_point(swap, {"a": 0.0, "b": 0.0}, method=method)
@@ -84,6 +86,7 @@ def test_fixed_points_of_a_tree_even_where_the_iteration_diverges(method):
     chex.assert_trees_all_close(result.params, swap(result.params), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_map_that_only_fades_has_no_fixed_point():
     assert not gradtx.fixed_point(lambda x: x + jnp.exp(-x), 0.0).success
     with pytest.raises(ValueError, match=r"shape \(2,\), but \(\)"):

@@ -124,6 +124,7 @@ def test_bounds_with_two_readings_are_refused_with_a_spelling_for_each():
     assert list(solve(([0, 2], [1, 3]))) == [1, 3] and list(solve(([0, 1], [2, 3]))) == [2, 3]
 
 
+@pytest.mark.slow
 def test_errors_know_of_bounds_and_of_masked_residuals():
     t, y = jnp.arange(6.0), jnp.array([-0.9, 0.1, 0.8, 2.2, 2.9, 4.1])
     line, bounds = lambda p: p[0] + p[1] * t - y, ([0, None], None)

@@ -68,6 +68,7 @@ def test_bad_bounds_name_the_leaf_and_under_tracing_fail():
 
 
 @pytest.mark.parametrize("n", [10, 600])
+@pytest.mark.slow
 def test_derivative_of_a_ridge_solution(n, x64):
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(30, n)), rng.normal(size=30)
@@ -129,6 +130,7 @@ def test_no_more_residuals_than_parameters(count, bounds, x64):
     assert not bounds or result.params["w"].min() >= 0
 
 
+@pytest.mark.slow
 def test_a_peak_on_a_high_baseline_converges(x64):
     t = np.linspace(0, 3, 40)
     peak = lambda p: p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2))

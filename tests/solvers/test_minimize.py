@@ -52,6 +52,7 @@ SCALED, OFFSET, CANCELLED, BARRIER, SADDLE, QUARTIC, WELL, VALLEY, *UNBOUNDED = 
 
 
 @each_method
+@pytest.mark.slow
 def test_hard_cases(method, dtype):
     def solve(which, c, start):
         return gx.minimize(planar, start, args=(which, c), method=method, history=True)
@@ -100,6 +101,7 @@ def logistic(p, x, y):
 
 
 @pytest.mark.parametrize("name", ["default", "lbfgs", "newton"])
+@pytest.mark.slow
 def test_unscaled_logistic_regression(name, dtype):
     start, data = {"w": jnp.zeros(30), "b": 0}, tuple(map(jnp.asarray, cancer()))
     result = gx.minimize(logistic, start, args=data, method=METHODS[name])
@@ -107,6 +109,7 @@ def test_unscaled_logistic_regression(name, dtype):
     assert not result.success or abs(result.value - 0.094542) < 1e-6
 
 
+@pytest.mark.slow
 def test_gaussian_process_likelihood_with_an_indefinite_start(x64):
     t = np.linspace(0, 5, 25)
     y = np.sin(2 * t) + np.random.default_rng(0).normal(0, 0.1, 25)
@@ -124,6 +127,7 @@ def test_gaussian_process_likelihood_with_an_indefinite_start(x64):
     assert_allclose(jax.grad(loss)(result.params), 0, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_large_badly_scaled_problem_and_large_saddle(dtype):
     units = jnp.logspace(-3, 3, 2000)
 
@@ -138,6 +142,7 @@ def test_large_badly_scaled_problem_and_large_saddle(dtype):
         assert_allclose(result.value, 1, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_other_endings_are_named():
     assert gx.minimize(rosenbrock, [-1.2, 1], max_steps=5).status == "out of steps"
     diverged = gx.minimize(rosenbrock, [-1.2, 1], method=gx.sgd(1.0))
@@ -231,6 +236,7 @@ def test_aux_history_progress_and_evaluation_count(capsys):
 
 
 @pytest.mark.parametrize("name", ["default", "newton_cg"])
+@pytest.mark.slow
 def test_losses_that_forward_mode_cannot_differentiate(name):
     @jax.custom_vjp
     def exp(x):

@@ -49,6 +49,7 @@ def test_a_parabola_in_calendar_years(start, dtype):
 
 
 @pytest.mark.parametrize("size", [1e5, 1e-4])
+@pytest.mark.slow
 def test_collinear_columns_are_named(size):
     u = np.linspace(-1, 1, 20)
     a, b, y = size * u, -0.7 * size * u, 1 + u + u**2 + 0.1 * wobble(20)
@@ -72,6 +73,7 @@ def test_a_peak_out_of_sight(dtype):
     assert result.status == "plateau" or np.allclose(result.params, [3, 5])
 
 
+@pytest.mark.slow
 def test_a_collapsing_mixture_is_no_success(dtype):
     z = jnp.append(jnp.linspace(-1, 1, 9), 5)[:, None]
     densities = lambda p: -(((z - p[:2]) / jnp.exp(p[2:])) ** 2) / 2 - p[2:]

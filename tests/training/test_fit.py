@@ -123,6 +123,7 @@ def test_bad_input_is_named(data, options, message):
         fit(loss, START, data, gx.sgd(0.1), **options)
 
 
+@pytest.mark.slow
 def test_sweep_matches_fit_and_never_picks_a_diverged_run():
     options = {"batch_size": 16, "epochs": 3, "held_out": (X[:9], Y[:9]), "progress": False}
     grid = {
