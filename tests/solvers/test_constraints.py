@@ -74,10 +74,12 @@ def test_units_do_not_matter_and_a_slack_constraint_has_no_multiplier(loss_unit,
         (lambda p: p @ p, [equal_zero(lambda p: [p.sum() - 1, 2 * p.sum() - 2])], "converged"),
     ],
 )
+@pytest.mark.slow
 def test_statuses(loss, constraints, status):
     assert gradtx.minimize(loss, [1, 0.5], constraints=constraints).status == status
 
 
+@pytest.mark.slow
 def test_history_and_steps_run_on_through_the_rounds():
     circle = equal_zero(lambda p: p @ p - 2)
     solve = lambda **options: gradtx.minimize(jnp.sum, [1, 0], constraints=circle, **options)

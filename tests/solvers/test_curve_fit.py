@@ -71,6 +71,7 @@ def test_a_tree_of_parameters_has_a_tree_of_errors_and_a_report():
     assert "rest[1]" in str(result) and "reduced chi-square" in str(result)
 
 
+@pytest.mark.slow
 def test_a_held_parameter_and_a_point_of_no_weight_do_not_count():
     sigma = np.where(T > 3, np.inf, 1)
     bounds = -np.inf, [np.inf, np.inf, 0.3]
@@ -120,6 +121,7 @@ def test_the_squares_of_the_data_need_not_be_in_range(unit):
     assert_allclose(result.errors / units, np.sqrt(np.diag(covariance)), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_table_is_a_matrix_or_its_columns():
     table = pd.DataFrame({"t": T, "one": 1.0})
     by_name = lambda x, p: p[0] * x["t"] + p[1]
@@ -129,6 +131,7 @@ def test_a_table_is_a_matrix_or_its_columns():
         gradtx.curve_fit(decay, pd.Series(pd.date_range("2020", periods=30)), Y, [1, 1, 1])
 
 
+@pytest.mark.slow
 def test_integers_are_numbers_unless_they_are_indices():
     years = np.arange(2000, 2030)
     cubic = gradtx.curve_fit(lambda t, p: p * t**3, jnp.asarray(years), 2e-9 * years**3, 1)

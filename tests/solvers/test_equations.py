@@ -23,6 +23,7 @@ import gradtx
         (lambda p: [p[0] - 1, p[1] - 2, p.prod() - 2], [5, 5], [1, 2]),
     ],
 )
+@pytest.mark.slow
 def test_roots_are_found(fun, start, answer):
     result = gradtx.root(fun, jnp.float32(start))
     assert result.success

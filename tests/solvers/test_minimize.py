@@ -162,6 +162,7 @@ def distance(p, target=2.0):
     return sum((abs(x - target) ** 2).sum() for x in jax.tree.leaves(p) if x.dtype != jnp.int32)
 
 
+@pytest.mark.slow
 def test_starts_as_people_type_them():
     for start in [0, 1], (0, 1.0), np.array([0, 1]), np.float32([0, 1]):
         assert_allclose(gx.minimize(distance, start).params, jnp.full(2, 2.0), 1e-6, strict=True)
@@ -211,6 +212,7 @@ def test_large_integers_do_not_wrap(times):
     assert result.params == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_under_jit_and_vmap():
     solve = lambda scale: gx.minimize(rosenbrock, [-1.2, 1], args=(scale,))
     result = jax.jit(jax.vmap(solve))(jnp.array([1.0, 1e6, jnp.nan]))
