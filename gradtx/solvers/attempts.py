@@ -5,7 +5,6 @@ stages hold the solver's logic and depend only on the number of parameters. Unde
 become one program. Otherwise they run in Python, so that a new loss compiles only its oracle.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from gradtx.solvers.convergence import Evaluated, Search
 from gradtx.solvers.descent import Descent
 from gradtx.solvers.frame import frame_at
 from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry
+from gradtx.solvers.magnification import next_gain, with_gain
 from gradtx.solvers.record import Run
 from gradtx.solvers.result import (
     CONVERGED,
@@ -88,10 +88,18 @@ def _limit(geometry: Geometry, run: Run, max_steps: jax.Array) -> jax.Array:
     return run.steps + jnp.minimum(jnp.maximum(max_steps // 5, 200), max_steps - run.steps)
 
 
-def finish(oracle: Oracle, solve: Solve, stage: Callable) -> Run:
-    """`stage` binds each piece of the solver's logic to the geometry, and may compile it."""
+def finish(parts: Callable[[Any], tuple[Oracle, Callable]], solve: Solve) -> Run:
+    """`parts` gives the oracle for a magnification of the residuals, and `stage`.
 
-    def step(solve: Solve, old: Descent) -> Descent:
+    That binds a piece of the solver's logic to the geometry, and may compile it.
+    """
+    return repeat(
+        lambda solve: _descend_and_test(*parts(solve.run.magnification), solve), solve
+    ).run
+
+
+def _descend_and_test(oracle: Oracle, stage: Callable, solve: Solve) -> Solve:
+    def step(old: Descent) -> Descent:
         new = stage(_step)(old, oracle.evaluate(old.trial.x), solve.bounds, solve.limit)
         if oracle.report:
             oracle.report(new.run)
@@ -103,12 +111,9 @@ def finish(oracle: Oracle, solve: Solve, stage: Callable) -> Run:
         again = lambda: Evaluated(points, *oracle.probe(points))
         return stage(_advance)(search, straight, v.when(matters, again, straight))
 
-    def descend_and_test(solve: Solve) -> Solve:
-        stalled = repeat(functools.partial(step, solve), stage(_begin)(solve))
-        search = repeat(probe, stage(_begin_test)(solve, stalled))
-        return stage(_conclude)(solve, stalled, search)
-
-    return repeat(descend_and_test, solve).run
+    stalled = repeat(step, stage(_begin)(solve))
+    search = repeat(probe, stage(_begin_test)(solve, stalled))
+    return stage(_conclude)(solve, stalled, search)
 
 
 def _step(geometry: Geometry, old: Descent, evaluated: tuple, *limits: Any) -> Descent:
@@ -134,11 +139,18 @@ def _begin_test(geometry: Geometry, solve: Solve, stalled: Descent) -> Search:
     )
     bounds = solve.bounds and tuple(map(v.ravel, solve.bounds))
     frame = frame_at(x, point.value, gradient, bounds, axes, start, extent)
-    rounding = stalled.here.rounding + descent.floor(geometry.eps, [axes.scale], [extent])
+    rounding = stalled.here.rounding + descent.underflow(point)
+    rounding += jnp.where(point.value == 0, _noise_at_zero(geometry.eps, axes.scale, extent), 0)
     if not geometry.is_dense:  # Its samples have no curvature to tell this part from.
         rounding += (geometry.eps * norm([axes.scale * x])) ** 2
     search = convergence.begin(frame, rounding, geometry.eps, geometry.squares)
     return search._replace(going=search.going & (stalled.run.status == RUNNING))
+
+
+def _noise_at_zero(eps: float, scale: jax.Array, extent: jax.Array) -> jax.Array:
+    """A loss of 0 at 0 has no rounding. This spares the search some hundred orders of magnitude."""
+    least = v.nonzero(scale * jnp.minimum(v.nonzero(extent), 1), jnp.inf).min()
+    return jnp.nan_to_num((eps**2 * least) ** 2, posinf=0)
 
 
 def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search) -> Solve:
@@ -147,8 +159,15 @@ def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search
     is_doubtful = (outcome.status != CONVERGED) | outcome.undetermined.any()
     # Down a slope with no curvature, the parameters grow until their rounding hides it.
     has_diverged = v.peak(point.x) > jnp.maximum(v.peak(solve.start), 1) / (100 * geometry.eps)
+    # A loss that underflows proves nothing. If it is a sum of squares, they can be magnified.
+    gain = next_gain(run.magnification) if geometry.squares else 1
+    is_faint = (stalled.here.rounding < descent.underflow(point)) & ~geometry.is_stationary(
+        stalled.here
+    )
+    is_faint &= (run.status == RUNNING) & (run.steps < solve.limit)
     status = convergence.first_that_holds(
         (run.status != RUNNING, run.status),
+        (is_faint, jnp.where(gain > 1, RUNNING, PLATEAU)),
         (has_diverged & is_doubtful & (point.value < 0), UNBOUNDED),
         ((run.steps >= solve.limit) & (outcome.status != CONVERGED), OUT_OF_STEPS),
         ((solve.tests >= _MOST_TESTS) & (outcome.status == RUNNING), SEARCH_FAILED),
@@ -176,6 +195,11 @@ def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search
         evaluations=run.evaluations + search.rounds * len(search.points),
         status=jnp.where(going, RUNNING, ending),
     )
+    if geometry.squares:
+        gains = is_faint & ~is_decided
+        run = v.select(gains, with_gain(run, gain), run)
+        end = end._replace(value=end.value * jnp.where(gains, gain**2, 1))
+        x = v.select(gains, point.x, x)
     radii = jnp.asarray(geometry.first_radii, solve.radius.dtype)
     return solve._replace(
         run=run,

@@ -63,15 +63,15 @@ class Outcome(NamedTuple):
 def begin(frame: Frame, rounding: jax.Array, eps: float, squares: bool) -> Search:
     """`rounding` is the least noise that the loss can have."""
     margin, axes = _CLEAR * rounding, frame.axes
-    expected = jnp.sqrt(2 * _AIM * margin) / jnp.sqrt(abs(axes.curvatures))
-    first = jnp.minimum(expected, frame.sizes * jnp.where(axes.resolved, 1, eps**0.25))
+    longest = frame.sizes * jnp.where(axes.resolved, 1, eps**0.25)
+    first = jnp.minimum(_expected(frame, margin), longest)
     distances = jnp.stack([first, first])
     zeros = jnp.zeros_like(distances)
     is_zero = (frame.value <= 2 * rounding) & squares
     return Search(
         frame=frame,
         is_zero=is_zero,
-        reach=jnp.where(axes.resolved, jnp.maximum(frame.sizes, 1e3 * expected), frame.sizes),
+        reach=_reach(frame, margin),
         margin=margin,
         points=frame.points(distances, zeros[0].at[-1].set(first[-1]), zeros[0]),
         distances=distances,
@@ -84,6 +84,17 @@ def begin(frame: Frame, rounding: jax.Array, eps: float, squares: bool) -> Searc
         lowest=(frame.value, frame.x),
         rounds=jnp.int32(0),
         going=~is_zero | frame.can_shorten(),
+    )
+
+
+def _expected(frame: Frame, margin: jax.Array) -> jax.Array:
+    """The distances at which the curvature gives the rise that is aimed at."""
+    return jnp.sqrt(2 * _AIM * margin) / jnp.sqrt(abs(frame.axes.curvatures))
+
+
+def _reach(frame: Frame, margin: jax.Array) -> jax.Array:
+    return jnp.maximum(
+        frame.sizes, jnp.where(frame.axes.resolved, 1e3 * _expected(frame, margin), 0)
     )
 
 
@@ -121,6 +132,7 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     is_near = (is_tight | (rises <= _NEAR * search.margin)) & (lowest[0] >= frame.value - margin)
     stair = noise.of_stairs(distances, rises, secants, is_near & frame.axes.resolved)
     margin = jnp.maximum(margin, _CLEAR * stair)
+    search = search._replace(reach=_reach(frame, margin))
 
     # At the end of its reach a point is twice as far out, and so has more rounding.
     is_far = (distances >= search.reach) & ~frame.axes.resolved
@@ -249,10 +261,13 @@ def _is_stuck(search: Search, decrease: jax.Array) -> jax.Array:
 
     # The slope at a probe is twice the chord's on a parabola, and the same as it beyond a kink.
     steepening = (search.secants / distances).sum(axis=0) / (search.rises / distances).sum(axis=0)
+    # The first stair of a rounded parabola is straight too, but has the parabola's height.
+    heights = search.rises / (curvatures * distances * distances / 2)
+    is_straight = ~(steepening > 1.25) & ~((heights > 1 / 4) & (heights < 4)).all(axis=0)
     is_tilted = abs(slopes) * distances.min(axis=0) > margin / 2
     is_cliff = (search.rises > 1e3 * margin).any(axis=0)
     rises_on_both = (search.sides == Side.RISES).all(axis=0)
-    is_kink = rises_on_both & ~(steepening > 1.25) & (resolved | is_tilted | is_cliff)
+    is_kink = rises_on_both & is_straight & (resolved | is_tilted | is_cliff)
     still_falls = (search.secants < -margin).any(axis=0)
     leads_down = resolved & ((slopes / curvatures * slopes / 2 > margin) | still_falls)
     is_unexplored = on_some_side(Side.SEARCHING) | (on_some_side(Side.CURVES_AWAY) & leads_down)

@@ -9,6 +9,7 @@ from gradtx.arrays.numerics import norm
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.second_order.models import Proposal
+from gradtx.second_order.objective import Point
 from gradtx.second_order.trust_region import Trial, Verdict, assess, corrected, is_poor, next_trial
 from gradtx.solvers.geometry import Geometry, Sample
 from gradtx.solvers.record import Run, with_step
@@ -26,8 +27,8 @@ class Descent(NamedTuple):
     uncorrected: Sample
     is_correction: jax.Array
     is_jump: jax.Array  # The next point is taken whatever its loss.
-    is_leap: jax.Array  # It doubles the way since `anchor`, and is taken if it is lower.
-    anchor: Vector
+    is_leap: jax.Array  # The next point is a guess, and is taken if it is lower.
+    anchor: Vector  # A pattern move doubles the way from here.
     is_round: jax.Array
     largest: Any  # What the geometry remembers.
     least_remaining: jax.Array
@@ -60,11 +61,10 @@ def begin(
     )
 
 
-def floor(eps: float, scale: Vector, extent: Vector) -> jax.Array:
-    """A loss that tends to 0 at 0 would shrink until it underflows. This is near enough."""
-    sizes = v.each(lambda d, r: v.nonzero(d * jnp.minimum(r, 1), jnp.inf), scale, extent)
-    least = jnp.nan_to_num((eps**2 * v.least(sizes)) ** 2, posinf=0)
-    return least + jnp.finfo(least.dtype).tiny / eps
+def underflow(point: Point) -> float:
+    """The least change in a loss that still has all its digits."""
+    info = jnp.finfo(point.value.dtype)
+    return float(info.tiny / info.eps)
 
 
 def step(
@@ -80,7 +80,9 @@ def step(
     needs_correction &= ~old.is_correction & is_modelled
 
     verdict = assess(domain, start, old.trial, sample.point, old.verdict, rounding, 4 * rounding)
-    has_leapt = old.is_leap & sample.point.finite & (sample.point.value < start.value - rounding)
+    is_lower = sample.point.value < start.value - rounding
+    is_tidier = (sample.point.value <= start.value) & geometry.is_stationary(sample)
+    has_leapt = old.is_leap & sample.point.finite & (is_lower | is_tidier)
     unjudged = old.verdict._replace(accepted=old.is_jump | has_leapt, exhausted=jnp.array(False))
     verdict = v.select(needs_correction | ~is_modelled, unjudged, verdict)
     here = v.select(verdict.accepted, sample, old.here)
@@ -103,9 +105,14 @@ def step(
         back_down = corrected(domain, point, curvature, proposal.solve, sample.point)
         trial = trial._replace(x=v.select(needs_correction, back_down, trial.x))
     # A pattern move, as in Hooke and Jeeves's search, ends a crawl over bumps or along a valley.
-    leaps = has_leapt | (is_step & (run.steps % _STEPS_BETWEEN_LEAPS == 0))
+    leaps = (has_leapt & is_lower) | (is_step & (run.steps % _STEPS_BETWEEN_LEAPS == 0))
     landing = domain.move(point.x, v.difference(point.x, old.anchor))
-    trial = trial._replace(x=v.select(leaps, landing, trial.x))
+    # A loss that tends to 0 at 0 would shrink until it underflows, so try that point itself.
+    snap = lambda x, extent: jnp.where(abs(x) < geometry.eps**0.25 * extent, 0, x)
+    origin = domain.project(v.each(snap, point.x, run.extent))
+    vanishes = is_step & (abs(point.value) < geometry.eps**2 * run.first_value)
+    vanishes &= ~v.equal(origin, point.x)
+    trial = trial._replace(x=v.select(vanishes, origin, v.select(leaps, landing, trial.x)))
 
     # Below the loss's rounding, the model's promise still shows whether the steps gain digits.
     gains_digits = proposal.remaining < 0.5 * old.least_remaining
@@ -113,7 +120,7 @@ def step(
     is_small = verdict.accepted | (old.trial.promised <= 16 * rounding)
     is_idle = is_small & (verdict.radius <= old.verdict.radius) & ~needs_correction & ~old.is_leap
     idle = jnp.where(has_progressed, 0, old.idle + is_idle)
-    enough = jnp.maximum(here.rounding / 1e4, floor(geometry.eps, curvature.scale, run.extent))
+    enough = jnp.maximum(here.rounding / 1e4, underflow(point))
     is_whole = v.equal(verdict.free or [], domain.free_entries(point) or [])
     # One step is always tried, since a caller may need digits that the loss does not show.
     stalled = (proposal.remaining <= enough) & ~proposal.curves_down & is_whole & ~old.is_jump
@@ -126,10 +133,10 @@ def step(
         uncorrected=sample,
         is_correction=needs_correction,
         is_jump=jnp.array(False),
-        is_leap=leaps,
+        is_leap=leaps | vanishes,
         anchor=v.select(old.is_leap & ~has_leapt, point.x, old.anchor),
         largest=largest,
         least_remaining=jnp.minimum(old.least_remaining, proposal.remaining),
         idle=idle,
-        going=~stalled & (run.status == RUNNING) & (run.steps < max_steps),
+        going=(~stalled | vanishes) & (run.status == RUNNING) & (run.steps < max_steps),
     )

@@ -84,7 +84,10 @@ def frame_at(
     length = norm([axes.scale * x])
     has_effect = (axes.scale > 0) & (length > 0)
     units = jnp.where(has_effect, length / v.nonzero(axes.scale), v.nonzero(extent))
-    size_of = lambda directions: 1 / v.nonzero(abs(directions / units[:, None]).max(axis=0))
+
+    def size_of(directions: jax.Array, units: jax.Array = units) -> jax.Array:
+        return 1 / v.nonzero(abs(directions / units[:, None]).max(axis=0))
+
     flat = jnp.where(axes.resolved, 0, axes.directions)
     shortest = x - matmul(flat, matmul(axes.scale * x, axes.scale[:, None] * flat))
 
@@ -94,5 +97,8 @@ def frame_at(
     flat *= size_of(flat)
     mixed = (flat - 2 * jnp.outer(matmul(flat, mirror), mirror)) / size_of(axes.directions)
     axes = axes._replace(directions=jnp.where(axes.resolved, axes.directions, mixed))
+    # Near 0, a parameter's size says nothing of how far rounding keeps the loss level.
+    widest = size_of(axes.directions, jnp.maximum(units, jnp.maximum(extent, start == 0)))
+    sizes = jnp.where(axes.resolved, widest, size_of(axes.directions))
     onward = x + _ONWARD * (x - start)
-    return Frame(x, value, gradient, bounds, axes, size_of(axes.directions), shortest, onward)
+    return Frame(x, value, gradient, bounds, axes, sizes, shortest, onward)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.arrays.dtypes import cast
-from gradtx.arrays.numerics import binade, norm
+from gradtx.arrays.numerics import norm
 from gradtx.curvature.operator import (
     Loss,
     hessian_at,
@@ -51,14 +51,6 @@ def half_sum_of_squares(residuals: Vector) -> jax.Array:
     return v.dot(residuals, residuals) / 2
 
 
-def magnification(residuals: Vector) -> jax.Array:
-    """A factor that keeps the squares of very small or large residuals in range, or else 1."""
-    peak = v.peak(jax.lax.stop_gradient(residuals))
-    usual, most = (float(jnp.finfo(peak.dtype).max) ** power for power in (0.125, 0.45))
-    is_extreme = (peak > 0) & (peak < jnp.inf) & ((peak < 1 / usual) | (peak > usual))
-    return jnp.where(is_extreme, binade(jnp.clip(peak, 1 / most, most))[1], 1)
-
-
 @dataclasses.dataclass(frozen=True)
 class Geometry:
     """How a solver sees the user's function, which only `evaluate` and `probe` are given."""
@@ -84,6 +76,10 @@ class Geometry:
 
     def sample(self, point: Point, matrix: Any) -> Sample:
         return Sample(point, self.domain(None, point.x).resolution(point.value), matrix)
+
+    def is_stationary(self, sample: Sample) -> jax.Array:
+        """Exactly, and not only by underflow, as far as the sample shows."""
+        return v.peak(sample.point.gradient) == 0
 
     def probe(self, fun: Callable, like: Vector, points: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The loss and its gradient at each row of `points`."""
@@ -152,6 +148,9 @@ class Jacobian(Geometry):
         if len(residuals) >= matrix.shape[1]:
             matrix = jnp.linalg.qr(matrix, mode="r")[:-1]
         return Sample(point, super().sample(point, matrix).rounding + rounding, matrix)
+
+    def is_stationary(self, sample: Sample) -> jax.Array:
+        return ~sample.matrix[:, -1].any()
 
     @staticmethod
     def _parts(sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:

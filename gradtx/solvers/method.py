@@ -18,8 +18,9 @@ from gradtx.second_order.objective import Objective, Point, Problem
 from gradtx.second_order.search import has_search, mark_failed, recall_or_evaluate, recorded
 from gradtx.settings import Tree
 from gradtx.solvers.attempts import Oracle, finish, prepare
-from gradtx.solvers.geometry import DENSE_HESSIAN, Products, dense_geometry
-from gradtx.solvers.record import Run, new_run, not_begun, with_step, with_vectors
+from gradtx.solvers.geometry import DENSE_HESSIAN, Geometry, Products, dense_geometry
+from gradtx.solvers.magnification import magnified
+from gradtx.solvers.record import Run, begun, not_begun, with_step, with_vectors
 from gradtx.solvers.result import CONVERGED, RUNNING, SEARCH_FAILED
 
 
@@ -32,18 +33,18 @@ class Plan(NamedTuple):
     penalty: Penalty | None
     history: bool | str
     report: Callable[[Run], None] | None = None
+    magnification: jax.Array | None = None  # Of the residuals in the objective's loss.
 
 
 def solve(objective: Objective, plan: Plan, status: jax.Array, steps: jax.Array) -> Run:
     """Minimize from the objective's own point. `status` is RUNNING unless the input is bad."""
     x = objective.space.point
     x = objective.project(plan.penalty.shrink(x, uniform(0.0, x)) if plan.penalty else x)
+    run = not_begun(x, status, steps, plan.max_steps, plan.history)
+    run = run._replace(magnification=plan.magnification)
     if plan.method:
         first = objective.at(x)
-        run = new_run(_penalized(plan, first), status, steps, plan.max_steps, plan.history)
-        run = _follow_method(objective, plan, first, run)
-    else:
-        run = not_begun(x, status, steps, plan.max_steps, plan.history)
+        run = _follow_method(objective, plan, first, begun(run, _penalized(plan, first)))
     return (_finish_on_envelope if plan.penalty else _finish)(objective, plan, x, run)
 
 
@@ -118,23 +119,29 @@ def _follow_method(objective: Objective, plan: Plan, start: Point, run: Run) -> 
 def _finish(objective: Objective, plan: Plan, start: Vector, run: Run) -> Run:
     like, bounds, fun = start, objective.bounds, plan.residuals or objective.loss
     count = plan.residuals and v.size(jax.eval_shape(plan.residuals, start))
-    if geometry := dense_geometry(v.size(start), count, objective.eps):
+    if dense := dense_geometry(v.size(start), count, objective.eps):
         join, split = lambda x: [v.ravel(x)], lambda x: v.unravel(x[0], like)
     else:
-        geometry, join, split = Products(objective.eps, (), fun, bool(count)), list, list
+        join, split = list, list
     start, bounds = join(start), bounds and (join(bounds[0]), join(bounds[1]))
     of_joined = jax.jit(lambda x: fun(split(x)))
-    oracle = Oracle(
-        jax.jit(lambda x: geometry.evaluate(of_joined, bounds, x)),
-        jax.jit(lambda points: geometry.probe(of_joined, start, points)),
-        plan.report,
-    )
-    solve = prepare(
-        geometry, with_vectors(run, join), bounds, start, plan.max_steps, plan.automatic
-    )
-    # Under `jit`, a loop whose carry changes type does not trace the logic again.
-    stage = lambda logic: jax.jit(functools.partial(logic, geometry))
-    return with_vectors(finish(oracle, solve, stage), split)
+
+    def geometry_for(fun: Callable) -> Geometry:
+        return dense or Products(objective.eps, (), fun, bool(count))
+
+    def parts(magnification: jax.Array | None) -> tuple[Oracle, Callable]:
+        geometry = geometry_for(output := magnified(of_joined, magnification))
+        oracle = Oracle(
+            jax.jit(lambda x: geometry.evaluate(output, bounds, x)),
+            jax.jit(lambda points: geometry.probe(output, start, points)),
+            plan.report,
+        )
+        # Under `jit`, a loop whose carry changes type does not trace the logic again.
+        return oracle, lambda logic: jax.jit(functools.partial(logic, geometry))
+
+    run = with_vectors(run, join)
+    solve = prepare(geometry_for(of_joined), run, bounds, start, plan.max_steps, plan.automatic)
+    return with_vectors(finish(parts, solve), split)
 
 
 def _finish_on_envelope(objective: Objective, plan: Plan, start: Vector, run: Run) -> Run:

@@ -18,6 +18,7 @@ from gradtx.proximal.penalty import Penalty
 from gradtx.settings import Tree
 from gradtx.solvers.derivatives import with_derivatives
 from gradtx.solvers.geometry import FEW_PARAMETERS, half_sum_of_squares
+from gradtx.solvers.magnification import magnified
 from gradtx.solvers.record import Run
 from gradtx.solvers.result import BAD_BOUNDS, CONVERGED, RUNNING, STATUSES, History, Result
 
@@ -70,9 +71,7 @@ def can_join(params: Tree) -> bool:
 def main_output(fun: Callable, space: Space, magnification: Any = None) -> Callable[[Vector], Any]:
     """`fun` takes the trainable leaves, and gives a pair whose second part is `aux`."""
     main = with_derivatives(lambda leaves: fun(leaves)[0])
-    if magnification is None:
-        return lambda x: main(space.join(x))
-    return lambda x: v.scaled(magnification, main(space.join(x)))
+    return magnified(lambda x: main(space.join(x)), magnification)
 
 
 def spread(space: Space, bounds: Any) -> tuple[Any, jax.Array]:
@@ -83,19 +82,13 @@ def spread(space: Space, bounds: Any) -> tuple[Any, jax.Array]:
     return bounds, jnp.int32(jnp.where(v.everywhere(admits_a_value, *bounds), RUNNING, BAD_BOUNDS))
 
 
-def true_loss(value: jax.Array, magnification: Any) -> jax.Array:
-    return value if magnification is None else value / magnification / magnification
-
-
 def result_of(
     fun: Any, penalty: Penalty | None, options: Options, joined: bool, data: tuple[Tree, Run]
 ) -> Result:
     """From the start's parameters and the run. Its own parameters are a list of leaves."""
     given, space, run = Layout(data[0]), space_of(data[0], joined), data[1]
-    solution, value = (
-        given.restore(space.join(run.best.x)),
-        true_loss(run.best.value, run.magnification),
-    )
+    solution = given.restore(space.join(run.best.x))
+    value = run.true_loss(run.best.value)
     x = space.vector(solution, "the solution")
     if any(map(is_narrow, given.trainable)):
         main = fun(space.join(x))[0]
@@ -103,9 +96,7 @@ def result_of(
         value += penalty.value(x) if penalty else 0
     history = None
     if run.values is not None:
-        history = History(
-            true_loss(run.values, run.magnification), run.path and jax.vmap(space.tree)(run.path)
-        )
+        history = History(run.values, run.path and jax.vmap(space.tree)(run.path))
     success = run.status == CONVERGED
     return Result(
         params=given.pick(solution, "the solution"),

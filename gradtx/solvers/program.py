@@ -15,8 +15,9 @@ from gradtx.progress_bar import Bar
 from gradtx.proximal.penalty import Penalty, penalty_of
 from gradtx.second_order.objective import Domain, Objective, Problem
 from gradtx.second_order.quasi_newton import bfgs, lbfgs
-from gradtx.solvers.geometry import DENSE_HESSIAN, half_sum_of_squares, magnification
+from gradtx.solvers.geometry import DENSE_HESSIAN, half_sum_of_squares
 from gradtx.solvers.implicit import Change, Inputs, Moves, differentiable, of_stationary_point
+from gradtx.solvers.magnification import magnification, magnified
 from gradtx.solvers.method import Plan, solve
 from gradtx.solvers.problem import (
     Options,
@@ -26,7 +27,6 @@ from gradtx.solvers.problem import (
     result_of,
     space_of,
     spread,
-    true_loss,
 )
 from gradtx.solvers.record import Run
 from gradtx.solvers.result import Result
@@ -53,12 +53,12 @@ def as_one_program(
         if options.squares:
             domain = Domain(inputs.bounds, 0.0, v.dtype_of(inputs.start))
             factor = magnification(inputs.fun(space.join(domain.project(inputs.start)))[0])
-        at, output = methods_space(inputs), jax.jit(main_output(inputs.fun, space, factor))
-        loss = lambda leaves: reduce(output(at.split(leaves)))
+        at, output = methods_space(inputs), jax.jit(main_output(inputs.fun, space))
+        loss = lambda leaves: reduce(magnified(output, factor)(at.split(leaves)))
         objective = Objective(at, loss, Problem(inputs.args, inputs.bounds))
         plan = _plan(inputs.method, penalty_in(inputs), output, v.size(at.point), options)
-        plan = plan._replace(report=functools.partial(_report, bar, factor) if bar else None)
-        return solve(objective, plan, inputs.status, inputs.steps)._replace(magnification=factor)
+        plan = plan._replace(report=bar and functools.partial(_report, bar), magnification=factor)
+        return solve(objective, plan, inputs.status, inputs.steps)
 
     def sensitivity(run: Run, change: Change) -> Moves:
         sizes, factor = jax.lax.stop_gradient((run.envelope_sizes, run.magnification))
@@ -80,8 +80,8 @@ def as_one_program(
     return result_of(fun, penalty, options, joined, (start.params, run))
 
 
-def _report(bar: Bar, factor: jax.Array | None, run: Run) -> None:
-    jax.debug.callback(bar.report, run.steps, true_loss(run.best.value, factor))
+def _report(bar: Bar, run: Run) -> None:
+    jax.debug.callback(bar.report, run.steps, run.true_loss(run.best.value))
 
 
 def _plan(

@@ -23,35 +23,36 @@ class Run(NamedTuple):
     path: Vector | None
     envelope_sizes: Vector | None = None
     multipliers: Any = None
-    magnification: Any = None  # Of the residuals, in all the values above.
+    magnification: Any = None  # Of the residuals, in `best` and `first_value`.
+
+    def true_loss(self, value: jax.Array) -> jax.Array:
+        factor = self.magnification
+        return value if factor is None else value / factor / factor
 
 
-def new_run(
-    start: Point, status: jax.Array, steps: Any, max_steps: int, history: bool | str
-) -> Run:
-    """`status` is RUNNING unless the input is bad."""
+def not_begun(x: Vector, status: jax.Array, steps: Any, max_steps: int, history: bool | str) -> Run:
+    """A run whose first evaluation is still to come. `status` is RUNNING unless the input is bad."""
+    unknown = jnp.full((), jnp.nan, v.dtype_of(x))
 
     def blank(x: jax.Array) -> jax.Array:
         return jnp.full((max_steps + 1, *x.shape), jnp.nan, x.dtype).at[0].set(x)
 
     return Run(
-        best=start,
-        first_value=start.value,
-        extent=v.each(jnp.abs, start.x),
-        undetermined=v.zeros_like(start.x),
+        best=Point(x, unknown, v.zeros_like(x)),
+        first_value=unknown,
+        extent=v.each(jnp.abs, x),
+        undetermined=v.zeros_like(x),
         steps=jnp.int32(steps),
-        evaluations=jnp.int32(1),
-        status=jnp.int32(jnp.where((status == RUNNING) & ~start.finite, NOT_FINITE, status)),
-        values=blank(start.value) if history else None,
-        path=[blank(x) for x in start.x] if history == "params" else None,
+        evaluations=jnp.int32(0),
+        status=jnp.int32(status),
+        values=blank(unknown) if history else None,
+        path=list(map(blank, x)) if history == "params" else None,
     )
 
 
-def not_begun(x: Vector, status: jax.Array, steps: Any, max_steps: int, history: bool | str) -> Run:
-    """A run whose first evaluation is still to come."""
-    unknown = Point(x, jnp.full((), jnp.nan, v.dtype_of(x)), v.zeros_like(x))
-    run = new_run(unknown, status, steps, max_steps, history)
-    return run._replace(evaluations=jnp.int32(0), status=status)
+def begun(run: Run, start: Point) -> Run:
+    first = with_step(run._replace(best=start, first_value=start.value), start, 1, is_step=False)
+    return first._replace(status=jnp.where(run.status == RUNNING, first.status, run.status))
 
 
 def with_step(
@@ -72,7 +73,7 @@ def with_step(
         steps=steps,
         evaluations=run.evaluations + jnp.int32(evaluations),
         status=jnp.where(ran_away, ending, jnp.where(point.finite, run.status, NOT_FINITE)),
-        values=None if run.values is None else run.values.at[steps].set(shown.value),
+        values=None if run.values is None else run.values.at[steps].set(run.true_loss(shown.value)),
         path=run.path
         and [rows.at[steps].set(x) for rows, x in zip(run.path, shown.x, strict=True)],
     )

@@ -13,7 +13,8 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.settings import Leaves
 from gradtx.solvers.attempts import Oracle, finish, prepare
-from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry, dense_geometry, magnification
+from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry, dense_geometry
+from gradtx.solvers.magnification import magnification
 from gradtx.solvers.precision import Call
 from gradtx.solvers.problem import (
     Options,
@@ -45,15 +46,17 @@ def in_stages(call: Call, options: Options, start: Start) -> Result | None:
         return None
 
     like, solve = call_compiled(_start, geometry, options, start)
-    oracle, factor = oracle_of(call, geometry, like, solve.bounds), None
+    oracle = oracle_of(call, geometry, like, solve.bounds)
     if options.squares:
         factor = _magnification(oracle.evaluate(solve.x)[1][1])
-        oracle = (
-            oracle
-            if np.asarray(factor) == 1
-            else oracle_of(call, geometry, like, solve.bounds, factor)
-        )
-    run = finish(oracle, solve, functools.partial(_stage, geometry))._replace(magnification=factor)
+        solve = solve._replace(run=solve.run._replace(magnification=factor))
+
+    def parts(factor: jax.Array | None) -> tuple[Oracle, Callable]:
+        is_plain = factor is None or np.asarray(factor) == 1
+        chosen = oracle if is_plain else oracle_of(call, geometry, like, solve.bounds, factor)
+        return chosen, functools.partial(_stage, geometry)
+
+    run = finish(parts, solve)
     fun = call.traced if options.has_aux or any(map(is_narrow, layout.trainable)) else None
     return call_compiled(result_of, fun, None, options, True, (start.params, run))
 

@@ -126,3 +126,53 @@ def test_noise_from_an_ode_solvers_tolerance():
     result = gx.least_squares(lambda p: populations(p) - y, 1.05 * truth)
     assert result.success
     assert_allclose(result.params, truth, 0.05)
+
+
+def decay_misfit(p, t, y):
+    return p[0] * jnp.exp(-p[1] * t) - y
+
+
+def test_data_in_any_units_from_a_start_of_one(dtype):
+    t = np.linspace(0, 4, 30, dtype=dtype)
+    is_single = dtype == np.float32
+    for unit in (1e-15, 1e-23) if is_single else (1e-35, 1e-250):
+        y = unit * 3 * np.exp(-1.3 * t)
+        result = gx.least_squares(decay_misfit, [1, 2], args=(t, y), history=True)
+        assert result.success
+        assert_allclose(result.params, [3 * unit, 1.3], 1e-5)
+        assert_allclose(result.history.value[0], (np.exp(-4 * t)).sum() / 2, 1e-5)
+    y = (1e-33 if is_single else 1e-300) * np.exp(-1.3 * t)
+    assert gx.least_squares(decay_misfit, [1, 2], args=(t, y), history=True).status == "plateau"
+
+
+@pytest.mark.slow
+def test_a_batch_in_different_units():
+    t, units = jnp.linspace(0, 4, 30), jnp.array([1, 1e-19, 1e12])
+    fit = lambda unit: gx.least_squares(decay_misfit, [1, 2], args=(t, unit * jnp.exp(-t)))
+    results = jax.vmap(fit)(units)
+    assert results.success.all()
+    assert_allclose(results.params, np.column_stack([units, np.ones(3)]), 1e-5)
+
+
+def test_a_loss_that_underflows_is_no_success(dtype):
+    t = np.linspace(0, 4, 30, dtype=dtype)
+    y = np.finfo(dtype).tiny ** 0.5 * np.exp(-1.3 * t)
+    assert not gx.minimize(lambda p: (decay_misfit(p, t, y) ** 2).sum(), [1, 2]).success
+    assert not gx.least_squares(lambda p: jnp.exp(-p), [1, 2]).success
+
+
+@pytest.mark.parametrize(
+    "bowl",
+    [
+        lambda p: (jnp.exp(p) - 1) ** 2,
+        lambda p: jnp.exp(p) - p - 1,
+        lambda p: jnp.log(1 + p**2),
+        lambda p: jnp.cosh(p) - 1,
+        lambda p: p**4,
+    ],
+)
+def test_a_loss_of_zero_at_zero(bowl, dtype):
+    for start in [1, 2], [0.3, -0.7], [1e-3, 2e-3], [0, 0]:
+        result = gx.minimize(lambda p: bowl(p).sum(), start)
+        assert result.success
+        assert_allclose(result.params, 0, atol=4 * np.finfo(dtype).eps ** 0.5)
