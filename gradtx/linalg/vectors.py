@@ -15,12 +15,14 @@ from gradtx.arrays.loops import varying_as
 from gradtx.arrays.loops import when as when
 from gradtx.arrays.numerics import all_zero, combine, hash_bits, positions
 from gradtx.arrays.numerics import nonzero as nonzero
-from gradtx.arrays.placement import is_split, replicated, split_like
+from gradtx.arrays.placement import device_count, replicated, split_like
 from gradtx.core.leaves import Layout
 from gradtx.settings import Leaves, Scalar, Tree
 
 type Vector = Leaves
 type Product = Callable[[Vector], Vector]
+
+_LONG = 4096  # Entries. A shorter sum takes XLA several kernels.
 
 # GPUs and TPUs multiply float32 matrices at lower precision unless asked.
 matmul = functools.partial(jnp.matmul, precision="highest")
@@ -157,9 +159,11 @@ def project(stacks: Leaves, x: Vector) -> jax.Array:
     """The inner products of `x` with several vectors, whose leaves are stacked along axis 0."""
 
     def products(stack: jax.Array, leaf: jax.Array) -> jax.Array:
-        if is_split(leaf):  # Explicit axes refuse a product along them.
+        if device_count(leaf) > 1:  # Flattening would gather it.
             return (stack * leaf).sum(axis=range(1, stack.ndim))
-        return tensordot(stack, leaf, leaf.ndim)
+        rows, flat = stack.reshape(len(stack), -1), leaf.ravel()
+        # On CPU a long matrix-vector product takes three times as long, and copies bfloat16.
+        return matmul(rows, flat) if len(flat) < _LONG else (rows * flat).sum(axis=1)
 
     return combine(jnp.sum, list(map(products, stacks, x)), jnp.float32(0))
 

@@ -50,7 +50,7 @@ def _empty_memory(layout: Layout) -> dict:
 
 
 def _screen(
-    old: dict, pair: _Secant, sy: jax.Array, yy: jax.Array
+    old: dict, pair: _Secant, sy: jax.Array, yy: jax.Array, sg: jax.Array
 ) -> tuple[dict, jax.Array, jax.Array]:
     """The new memory, whether to learn from the pair, and whether to forget all others.
 
@@ -60,7 +60,7 @@ def _screen(
     started = old["scale"] > 0
     usable = started & (sy > 0) & (yy > 0) & jnp.isfinite(sy / yy) & jnp.isfinite(1 / sy)
     # The parameters stand still when a search has failed.
-    stood_still = (sy == 0) & v.equal(pair.point, old["point"])
+    stood_still = (sy == 0) & (sg == 0)
     first = jnp.where(yy > 0, binade(pair.unit, old["unit"])[1] / jnp.sqrt(yy), 0)
     # Where the loss curves down, the estimate learns nothing and its steps are too short.
     curves_down = started & (sy <= 0) & ~stood_still
@@ -110,10 +110,9 @@ class LimitedMemory(QuasiNewton):
         zeros = lambda *shape: jnp.zeros((self.size, *shape), layout.dtype)
 
         def start(dtype: Any) -> dict:
+            pairs = [zero_stack(x, 2 * self.size, dtype) for x in Space(layout).point]
             return _empty_memory(layout) | {
-                "pairs": [
-                    zero_stack(x, 2 * self.size, dtype) for x in Space(layout).point
-                ],  # s, y, ...
+                "pairs": pairs,  # The rows are s and y in turn.
                 "slot": jnp.zeros((), jnp.int32),
                 "inverse_sy": zeros(self.size),
                 "yy": zeros(self.size),
@@ -141,7 +140,7 @@ class LimitedMemory(QuasiNewton):
         # `y` are the change in its products with the gradient.
         projections = v.project(pairs, vector).reshape(size, 2)
         sy, yy = v.dot(pair.s, pair.y), v.dot(pair.y, pair.y)
-        memory, usable, forget = _screen(old, pair, sy, yy)
+        memory, usable, forget = _screen(old, pair, sy, yy, projections[slot, 0])
         with_y = (projections - old["projections"]) * binade(pair.unit, old["unit"])[1]
         if narrow or vector is not pair.gradient:  # Then `y` is not quite that change.
             with_y = v.project(pairs, pair.y).reshape(size, 2)
@@ -205,7 +204,7 @@ class Dense(QuasiNewton):
     def learn(self, old: dict, pair: _Secant, vector: Vector) -> tuple[Vector, dict]:
         s, y, g = v.ravel(pair.s), v.ravel(pair.y), v.ravel(vector)
         sy = v.dot([s], [y])
-        memory, usable, forget = _screen(old, pair, sy, v.dot([y], [y]))
+        memory, usable, forget = _screen(old, pair, sy, v.dot([y], [y]), v.dot([s], [g]))
 
         learned = (old["decrement"] > 0) & ~forget
         growth = jnp.ones_like(sy)

@@ -31,7 +31,7 @@ class Run(NamedTuple):
 
 
 def not_begun(x: Vector, status: jax.Array, steps: Any, max_steps: int, history: bool | str) -> Run:
-    """A run whose first evaluation is still to come. `status` is RUNNING unless the input is bad."""
+    """A run before its first evaluation. `status` is RUNNING unless the input is bad."""
     unknown = jnp.full((), jnp.nan, v.dtype_of(x))
 
     def blank(x: jax.Array) -> jax.Array:
