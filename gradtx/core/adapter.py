@@ -28,11 +28,16 @@ class Adapter(Rule):
     def keywords(self) -> tuple[str, ...]:  # type: ignore[override]
         return tuple(signature(self.pair_update).parameters)[3:]
 
+    @functools.cached_property
+    def _jitted_init(self) -> Any:
+        """Only for its cache of shapes: an update with no `jit` asks at every step."""
+        return jax.jit(self.pair_init)
+
     def buffers(self, layout: Layout) -> Declared:
         params = layout.place(layout.arrays)
         # A buffer that mirrors a tree without leaves has none itself, but is state all the same.
         is_mirror = lambda node: not layout.active and type(node) is type(params)
-        if jax.tree.leaves(jax.eval_shape(self.pair_init, params), is_mirror):
+        if jax.tree.leaves(self._jitted_init.eval_shape(params), is_mirror):
             return {"optax": _Opaque(lambda _: self.pair_init(params))}
         return {}
 

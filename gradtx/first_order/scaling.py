@@ -188,9 +188,8 @@ class WeightDecay(Identity):
     def update(self, inputs: Leaves, buffers: Buffers, context: Context) -> tuple[Leaves, Buffers]:
         context.layout.check_broadcast("weight_decay", self.strength)
         masks = context.layout.broadcast(True if self.mask is None else self.mask, "mask")
-        return map_leaves(
-            _add_decay, (inputs, context.params, masks), [self.sign * self.strength]
-        ), {}
+        strength = self.sign * self.strength
+        return map_leaves(_add_decay, (inputs, context.params, masks), [strength]), {}
 
 
 def _add_decay(x: jax.Array, param: jax.Array, mask: Scalar, strength: Scalar) -> jax.Array:

@@ -161,13 +161,15 @@ def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search
     has_diverged = v.peak(point.x) > jnp.maximum(v.peak(solve.start), 1) / (100 * geometry.eps)
     # A loss that underflows proves nothing. If it is a sum of squares, they can be magnified.
     gain = next_gain(run.magnification) if geometry.squares else 1
-    is_faint = (stalled.here.rounding < descent.underflow(point)) & ~geometry.is_stationary(
-        stalled.here
+    is_faint = stalled.here.rounding < descent.underflow(point)
+    is_faint &= (
+        ~geometry.is_stationary(stalled.here) & (run.status == RUNNING) & (run.steps < solve.limit)
     )
-    is_faint &= (run.status == RUNNING) & (run.steps < solve.limit)
+    is_blurred = geometry.eps * search.frame.length**2 < descent.underflow(point)
     status = convergence.first_that_holds(
         (run.status != RUNNING, run.status),
-        (is_faint, jnp.where(gain > 1, RUNNING, PLATEAU)),
+        (is_faint & (gain > 1), RUNNING),
+        (is_faint & is_blurred, PLATEAU),
         (has_diverged & is_doubtful & (point.value < 0), UNBOUNDED),
         ((run.steps >= solve.limit) & (outcome.status != CONVERGED), OUT_OF_STEPS),
         ((solve.tests >= _MOST_TESTS) & (outcome.status == RUNNING), SEARCH_FAILED),
@@ -196,7 +198,7 @@ def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search
         status=jnp.where(going, RUNNING, ending),
     )
     if geometry.squares:
-        gains = is_faint & ~is_decided
+        gains = is_faint & (gain > 1)
         run = v.select(gains, with_gain(run, gain), run)
         end = end._replace(value=end.value * jnp.where(gains, gain**2, 1))
         x = v.select(gains, point.x, x)

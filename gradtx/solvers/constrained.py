@@ -54,9 +54,9 @@ def _view(fun: Callable, params: Tree, bounds: Any) -> tuple[Callable, Domain, V
     eps = v.epsilon(*space.point, loss, constraints.entries)
     domain = Domain(bounds, eps, v.dtype_of(space.point))
 
-    def joined(x: Vector) -> jax.Array:
+    def joined(x: Vector) -> Vector:
         loss, constraints = fun(space.join(x))[0]
-        return v.ravel([loss, constraints.entries]).astype(domain.dtype)
+        return [v.ravel([loss, constraints.entries]).astype(domain.dtype)]
 
     return joined, domain, domain.project(space.point), constraints.is_equality
 
@@ -80,14 +80,12 @@ def _begin(fun: Callable, options: Options, data: tuple) -> Rounds:
 def _conclude(fun: Callable, options: Options, data: tuple) -> Rounds:
     params, bounds, old, run = data
     fn, domain, x, is_equality = _view(fun, params, bounds)
-    values = fn(x)
+    [values] = fn(x)
     constraints = Values(values[1:], is_equality)
     violations = abs(constraints.violations(run.multipliers, old.penalties))
     limits = tolerances(fn, domain, x, old.start, domain.eps**0.75)[1:]
-    holds, multipliers = (
-        violations <= limits,
-        constraints.next_multipliers(run.multipliers, old.penalties),
-    )
+    holds = violations <= limits
+    multipliers = constraints.next_multipliers(run.multipliers, old.penalties)
     violations = jnp.where(holds, 0, violations / old.units)
 
     # With too low a penalty, the loss can fall faster than the penalty rises.

@@ -138,8 +138,9 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     is_far = (distances >= search.reach) & ~frame.axes.resolved
     has_risen = rises > jnp.where(is_far, 4, 1) * margin
     is_settled = has_risen & (is_tight | (rises <= _NEAR * margin))
-    was_corrected = Probes.of(straight.values).sides - frame.value > 2 * rises
-    curves_away = was_corrected & (frame.way_down(gradients.sides)[1] > rises / 2)
+    # Whether the way back to the valley's floor helped or overshot, a rise off it proves nothing.
+    has_moved = Probes.of(abs(straight.values - floors.values)).sides > rises
+    curves_away = has_moved & (frame.way_down(gradients.sides)[1] > rises / 2)
     is_bounded, onward_rise = ~frame.axes.directions.any(axis=0), values.onward - frame.value
     if frame.bounds:
         is_bounded |= (Probes.of(straight.points).sides != frame.on_axes(distances)).any(axis=-1)
@@ -161,7 +162,7 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     is_searching, rounds = sides == Side.SEARCHING, search.rounds + 1
     vertex, depths = _parabolas(distances, rises, sides)
     has_tried_vertex = (search.sides != Side.SEARCHING).all()
-    shortens = frame.can_shorten() & (values.shortest <= frame.value + margin)
+    shortens = frame.can_shorten() & (values.shortest <= frame.value + _NEAR * margin)
     going = is_searching.any() | ((depths.sum() > margin) & ~has_tried_vertex)
     going &= rounds < jnp.where(lowest[0] < frame.value - margin, _ROUNDS_ONCE_LOWER, _MOST_ROUNDS)
     going &= ~shortens & ~search.is_zero

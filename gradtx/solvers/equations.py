@@ -36,7 +36,7 @@ from gradtx.solvers.result import (
     RUNNING,
     Result,
 )
-from gradtx.solvers.tolerance import changes, tolerances, typical_change, typical_sizes
+from gradtx.solvers.tolerance import changes, sizes_at, tolerances, typical_change
 from gradtx.staging.compiling import call_compiled
 
 
@@ -112,8 +112,7 @@ def _view(fun: Callable, params: Tree, bounds: Any) -> tuple[Callable, Space, Do
 
 def _measured(fn: Callable, domain: Domain, x: Vector, start: Vector) -> tuple[jax.Array, ...]:
     """The equations' values, their changes nearby, and their weights."""
-    sizes = v.each(lambda a, b: jnp.maximum(abs(a), b), x, typical_sizes(start))
-    values, moved = changes(lambda x: v.ravel(fn(x)).astype(domain.dtype), domain, x, sizes)
+    values, moved = changes(fn, domain, x, sizes_at(x, start))
     units = v.nonzero(typical_change(moved))
     # Sampling noise would spoil a well-scaled system, so only outliers get another weight.
     middle = jnp.exp(jnp.log(units).mean())
@@ -139,8 +138,7 @@ def _judge(fun: Callable, options: Options, data: tuple) -> Attempts:
     params, bounds, old, (x, steps, evaluations) = data
     fn, _, domain = _view(fun, params, bounds)
     values, moved, weights = _measured(fn, domain, x, old.start)
-    joined = lambda x: v.ravel(fn(x)).astype(domain.dtype)
-    limits = tolerances(joined, domain, x, old.start, 8 * domain.eps)
+    limits = tolerances(fn, domain, x, old.start, 8 * domain.eps)
     is_zero = (abs(values) <= limits).all()
     # An equation that stays at zero on one side may only have faded away, as `exp(x)` does.
     has_faded = (moved <= 2 * limits).any(axis=1).all(axis=0) & ~old.was_zero

@@ -41,9 +41,13 @@ class Frame(NamedTuple):
     shortest: jax.Array  # The point of least length that differs only along the flat axes.
     onward: jax.Array  # Further along the line from the run's start.
 
+    @property
+    def length(self) -> jax.Array:
+        return norm([self.axes.scale * self.x])
+
     def can_shorten(self) -> jax.Array:
         """Large parameters that cancel along a flat axis bring needless noise."""
-        return norm([self.axes.scale * self.shortest]) < norm([self.axes.scale * self.x]) / 4
+        return norm([self.axes.scale * self.shortest]) < self.length / 4
 
     def inside(self, points: jax.Array) -> jax.Array:
         return jnp.clip(points, *self.bounds) if self.bounds else points

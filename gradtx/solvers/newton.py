@@ -16,7 +16,7 @@ from gradtx.linalg.systems import bicgstab, dense_inverse
 from gradtx.linalg.vectors import Space, Vector
 from gradtx.second_order.objective import Domain
 from gradtx.solvers.geometry import DENSE_JACOBIAN
-from gradtx.solvers.tolerance import typical_sizes
+from gradtx.solvers.tolerance import sizes_at
 
 _PATIENCE = 20
 _MOST_NEWTON_STEPS, _MOST_JUMPS, _SHORTEST = 200, 8, 2.0**-10
@@ -55,11 +55,11 @@ def iterate(
 def newton(fn: Callable[[Vector], Vector], domain: Domain, start: Vector, limit: Any) -> Reached:
     """For as many equations as unknowns. Each step is halved until the point is nearer a root."""
     flat = jax.jit(lambda x: v.unravel(v.ravel(fn(x)), x))
-    typical, is_dense = typical_sizes(start), v.size(start) <= DENSE_JACOBIAN
+    is_dense = v.size(start) <= DENSE_JACOBIAN
 
     def step(carry: tuple) -> tuple:
         (x, steps, evaluations), jumps, _ = carry
-        units = v.each(lambda a, b: jnp.maximum(abs(a), b), x, typical)
+        units = sizes_at(x, start)
         if is_dense:
             values, jacobian = jacobian_matrix(flat, x)
             residual, inverse = v.unravel(values, x), dense_inverse(jacobian, x)
@@ -79,15 +79,15 @@ def newton(fn: Callable[[Vector], Vector], domain: Domain, start: Vector, limit:
             return share / 2, trial, distance(flat(trial)) < (1 - share / 4) * before, count + 1
 
         first = jnp.ones_like(before), x, jnp.array(False), evaluations + 1
-        going = lambda carry: ~carry[2] & (carry[0] >= shortest) & (length > domain.eps**2)
+        going = lambda carry: ~carry[2] & (carry[0] >= shortest) & (length > 0)
         _, trial, is_nearer, evaluations = while_loop(going, halve, first)
-        # Where the Jacobian turns singular, only a whole step can get to the other side.
-        is_jump = ~is_nearer & (shortest < 1) & (jumps < _MOST_JUMPS) & is_dense
-        x = v.select(
-            is_jump, domain.move(x, v.scaled(-1, direction)), v.select(is_nearer, trial, x)
-        )
-        has_moved = is_nearer | is_jump
-        return Reached(x, steps + has_moved, evaluations), jumps + is_jump, has_moved
+        # A whole step gets past a singular Jacobian, and mends a tiny entry that `distance` misses.
+        is_settled = v.everywhere(lambda d, a: ~(abs(d) > domain.eps**0.5 * abs(a)), direction, x)
+        is_jump = ~is_nearer & ~is_settled & (jumps < _MOST_JUMPS) & is_dense
+        whole = domain.move(x, v.scaled(-1, direction))
+        new = v.select(is_jump, whole, v.select(is_nearer, trial, x))
+        has_moved = (is_nearer | is_jump) & ~v.equal(new, x)
+        return Reached(new, steps + has_moved, evaluations), jumps + is_jump, has_moved
 
     zero, limit = jnp.int32(0), jnp.minimum(limit, _MOST_NEWTON_STEPS)
     going = lambda carry: carry[2] & (carry[0].steps < limit)

@@ -91,7 +91,7 @@ def in_its_precision(fun: Callable, params: Tree, args: Any, run: Callable[[Call
             try:
                 wide = traced_call(fun, jax.tree.map(_widened, params), args)
                 given += _doubles(getattr(wide.traced, "data", ()))
-            except TypeError:  # It insists on float32, as in the carry of a loop.
+            except (TypeError, ValueError):  # It insists on float32, as in the carry of a loop.
                 wide = None
             if wide and given and wide.is_concrete:
                 return jax.tree.map(_on_host, run(wide))

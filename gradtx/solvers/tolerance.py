@@ -10,7 +10,7 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.second_order.objective import Domain
 
-type Equations = Callable[[Vector], jax.Array]
+type Equations = Callable[[Vector], Vector]
 
 _LINES = 3
 _SHARES = np.linspace(0.5, 1, 6)  # Away from a kink or a jump at the point itself.
@@ -29,7 +29,7 @@ def _on_lines(
             is_outside = lambda b, lower, upper: (b < lower) | (b > upper)
             turned = lambda m, a, *bounds: jnp.where(is_outside(a + m, *bounds), -m, m)
             move = v.each(turned, move, x, *domain.bounds)
-        return fn(domain.move(x, v.scaled(abs(share), move)))
+        return v.ravel(fn(domain.move(x, v.scaled(abs(share), move)))).astype(domain.dtype)
 
     lines, shares = np.meshgrid(np.arange(_LINES), shares.astype(domain.dtype), indexing="ij")
     values = jax.lax.map(at, (lines.ravel(), shares.ravel()))
@@ -40,9 +40,13 @@ def _finite(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def typical_sizes(start: Vector) -> Vector:
+def _typical_sizes(start: Vector) -> Vector:
     """What counts as small for a parameter that ends near 0."""
     return v.each(lambda a: jnp.minimum(v.nonzero(abs(a)), 1), start)
+
+
+def sizes_at(x: Vector, start: Vector) -> Vector:
+    return v.each(lambda a, least: jnp.maximum(abs(a), least), x, _typical_sizes(start))
 
 
 def changes(fn: Equations, domain: Domain, x: Vector, sizes: Vector) -> tuple[jax.Array, jax.Array]:
@@ -59,7 +63,7 @@ def tolerances(fn: Equations, domain: Domain, x: Vector, start: Vector, reach: f
     """For each equation: its noise, and how it changes if `x` moves by the share `reach`."""
     # Long enough for rounding to show, and short enough for the function itself to be smooth.
     length, least = domain.eps ** (2 / 3), 4 * domain.eps / reach
-    sizes = v.each(lambda a, b: abs(a) + least * b, x, typical_sizes(start))
+    sizes = v.each(lambda a, b: abs(a) + least * b, x, _typical_sizes(start))
     values = _on_lines(fn, domain, x, v.scaled(length, sizes), _SHARES)
     slopes = jnp.diff(values, axis=1) / float(_SHARES[1] - _SHARES[0])
     # The mean slope is too steep beside a minimum, and the one carried back to `x` beside a jump.
