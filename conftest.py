@@ -19,6 +19,12 @@ jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and JAX's caches keep them.
 
 
+def pytest_configure(config):
+    # The workers, and the next run, share what one of them has compiled.
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):
     doctest_namespace.update(gradtx=gradtx, jax=jax, jnp=jnp, optax=optax)

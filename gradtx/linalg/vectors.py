@@ -169,7 +169,9 @@ def project(stacks: Leaves, x: Vector) -> jax.Array:
 
 
 def with_row(stacks: Leaves, row: Scalar, x: Vector) -> Leaves:
-    return each(lambda stack, a: jax.lax.dynamic_update_index_in_dim(stack, a, row, 0), stacks, x)
+    written = each(lambda rows, a: jax.lax.dynamic_update_index_in_dim(rows, a, row, 0), stacks, x)
+    # XLA would repeat the write for each reader, on a copy of the whole stack.
+    return jax.lax.optimization_barrier(written)
 
 
 def expand(weights: jax.Array, stacks: Leaves) -> Vector:

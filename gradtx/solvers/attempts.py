@@ -162,9 +162,8 @@ def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search
     # A loss that underflows proves nothing. If it is a sum of squares, they can be magnified.
     gain = next_gain(run.magnification) if geometry.squares else 1
     is_faint = stalled.here.rounding < descent.underflow(point)
-    is_faint &= (
-        ~geometry.is_stationary(stalled.here) & (run.status == RUNNING) & (run.steps < solve.limit)
-    )
+    is_faint &= ~geometry.is_stationary(stalled.here)
+    is_faint &= (run.status == RUNNING) & (run.steps < solve.limit)
     is_blurred = geometry.eps * search.frame.length**2 < descent.underflow(point)
     status = convergence.first_that_holds(
         (run.status != RUNNING, run.status),

@@ -60,8 +60,8 @@ def test_a_model_with_one_mode_gives_a_fit_its_errors_and_its_derivative(model):
 
 
 @pytest.mark.slow
-def test_diffrax_with_its_default_adjoint():
-    result = gx.least_squares(lambda p: by_diffrax(p) - Y, [1, 1])
+def test_diffrax_with_its_default_adjoint_and_a_float32_state():
+    result = gx.least_squares(lambda p: by_diffrax([jnp.float32(p[0]), p[1]]) - Y, [1, 1])
     assert result.success
     assert_allclose(result.params, scipy_fit(Y)[0], 1e-4)
 

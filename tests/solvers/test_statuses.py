@@ -24,10 +24,19 @@ def test_generated_problems(name):
         assert verdict in ("right", "missed"), seed
 
 
-def test_an_attempt_that_ran_away_does_not_blunt_the_next_ones_test():
-    name, made = "peak from far", generated.instance("peak from far", 2011, np.float32)
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        pytest.param("peak from far", 2011, id="an earlier attempt ran away"),
+        pytest.param("peak from far", 2004, id="the way back to the valley's floor overshoots"),
+        pytest.param("collinear line", 2046, id="large parameters cancel"),
+        pytest.param("quartic bowl", 2033, id="the loss underflows once all digits are right"),
+    ],
+)
+def test_hard_generated_problems(name, seed):
+    made = generated.instance(name, seed, np.float32)
     verdict = generated.judged(name, made, *generated.with_gradtx(name, made, made.start))
-    assert verdict != "false success"
+    assert verdict in ("right", "missed")
 
 
 def linear_fit(columns, y, start, dtype):
