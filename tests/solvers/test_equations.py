@@ -113,6 +113,6 @@ def test_anderson_solves_a_linear_map_in_as_many_steps_as_gmres(x64):
 
 
 def test_a_root_far_below_its_start():
-    result = gx.root(lambda p: [p[0] ** 2 - 2, 1e19 * p[1] * p[0] - 1], [1, 1])
+    result = gradtx.root(lambda p: [p[0] ** 2 - 2, 1e19 * p[1] * p[0] - 1], [1, 1])
     assert result.success
     assert_allclose(result.params, [2**0.5, 1e-19 / 2**0.5], 1e-6)
