@@ -6,6 +6,7 @@ multiples of the parameters' size, ours / Optax's.
 """
 
 import argparse
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,19 @@ from timing import duration, print_machine, race, race_cold, row, table
 
 import gradtx
 
+
+def resnet_18():
+    widths = [64] * 5 + [128] * 4 + [256] * 4 + [512] * 4
+    kernels = [(7, 7, 3, 64), *((3, 3, m, n) for m, n in itertools.pairwise(widths))]
+    kernels += [(1, 1, n, 2 * n) for n in (64, 128, 256)]
+    normalized = [shape for kernel in kernels for shape in (kernel, kernel[-1:], kernel[-1:])]
+    return [*normalized, (512, 1000), (1000,)]
+
+
 TREES = {
     "tiny": [(8, 16), (16,), (16, 2), (2,)],
     "many": [shape for n in range(150) for shape in ((16 + n % 5 * 8, 32), (32,))],
+    "resnet": resnet_18(),
     "large": [(2048, 2048), (2048,)] * 4,
     "huge": [(4096, 4096), (4096,)] * 8,
 }

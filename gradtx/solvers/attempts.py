@@ -153,22 +153,41 @@ def _noise_at_zero(eps: float, scale: jax.Array, extent: jax.Array) -> jax.Array
     return jnp.nan_to_num((eps**2 * least) ** 2, posinf=0)
 
 
+def _is_faint(geometry: Geometry, solve: Solve, stalled: Descent) -> jax.Array:
+    """Whether the descent stalled only because its loss underflows, which proves nothing."""
+    run, here = stalled.run, stalled.here
+    has_stalled = (run.status == RUNNING) & (run.steps < solve.limit)
+    is_too_small = here.rounding < descent.underflow(here.point)
+    return has_stalled & is_too_small & ~geometry.is_stationary(here)
+
+
 def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search) -> Solve:
+    is_faint = _is_faint(geometry, solve, stalled)
+    concluded = _after_test(geometry, solve, stalled, search, is_faint)
+    if not geometry.squares:
+        return concluded
+    gain = next_gain(stalled.run.magnification)
+    magnified = solve._replace(
+        run=with_gain(stalled.run, gain),
+        x=stalled.here.point.x,
+        radius=jnp.full_like(solve.radius, jnp.inf),
+        end=solve.end._replace(value=solve.end.value * gain**2),
+    )
+    return v.select(is_faint & (gain > 1), magnified, concluded)
+
+
+def _after_test(
+    geometry: Geometry, solve: Solve, stalled: Descent, search: Search, is_faint: jax.Array
+) -> Solve:
     run, point = stalled.run, stalled.here.point
     outcome = convergence.conclude(search, geometry.eps, run.first_value - point.value)
     is_doubtful = (outcome.status != CONVERGED) | outcome.undetermined.any()
     # Down a slope with no curvature, the parameters grow until their rounding hides it.
     has_diverged = v.peak(point.x) > jnp.maximum(v.peak(solve.start), 1) / (100 * geometry.eps)
-    # A loss that underflows proves nothing. If it is a sum of squares, they can be magnified.
-    gain = next_gain(run.magnification) if geometry.squares else 1
-    is_faint = stalled.here.rounding < descent.underflow(point)
-    is_faint &= ~geometry.is_stationary(stalled.here)
-    is_faint &= (run.status == RUNNING) & (run.steps < solve.limit)
-    is_blurred = geometry.eps * search.frame.length**2 < descent.underflow(point)
+    lacks_digits = geometry.eps * search.frame.length**2 < descent.underflow(point)
     status = convergence.first_that_holds(
         (run.status != RUNNING, run.status),
-        (is_faint & (gain > 1), RUNNING),
-        (is_faint & is_blurred, PLATEAU),
+        (is_faint & lacks_digits, PLATEAU),
         (has_diverged & is_doubtful & (point.value < 0), UNBOUNDED),
         ((run.steps >= solve.limit) & (outcome.status != CONVERGED), OUT_OF_STEPS),
         ((solve.tests >= _MOST_TESTS) & (outcome.status == RUNNING), SEARCH_FAILED),
@@ -196,11 +215,6 @@ def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search
         evaluations=run.evaluations + search.rounds * len(search.points),
         status=jnp.where(going, RUNNING, ending),
     )
-    if geometry.squares:
-        gains = is_faint & (gain > 1)
-        run = v.select(gains, with_gain(run, gain), run)
-        end = end._replace(value=end.value * jnp.where(gains, gain**2, 1))
-        x = v.select(gains, point.x, x)
     radii = jnp.asarray(geometry.first_radii, solve.radius.dtype)
     return solve._replace(
         run=run,
