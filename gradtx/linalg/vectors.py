@@ -147,6 +147,10 @@ def peak(x: Vector) -> jax.Array:
     return combine(jnp.max, [abs(leaf).max() for leaf in x], jnp.float32(0))
 
 
+def least(x: Vector) -> jax.Array:
+    return combine(jnp.min, [leaf.min() for leaf in x], jnp.inf)
+
+
 def select(condition: jax.Array, a: Any, b: Any) -> Any:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 

@@ -57,7 +57,8 @@ def as_one_program(
         loss = lambda leaves: reduce(magnified(output, factor)(at.split(leaves)))
         objective = Objective(at, loss, Problem(inputs.args, inputs.bounds))
         plan = _plan(inputs.method, penalty_in(inputs), output, v.size(at.point), options)
-        plan = plan._replace(report=bar and functools.partial(_report, bar), magnification=factor)
+        report = functools.partial(_report, bar) if bar else None
+        plan = plan._replace(report=report, magnification=factor)
         return solve(objective, plan, inputs.status, inputs.steps)
 
     def sensitivity(run: Run, change: Change) -> Moves:
