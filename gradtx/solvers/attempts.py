@@ -184,11 +184,13 @@ def _after_test(
     is_doubtful = (outcome.status != CONVERGED) | outcome.undetermined.any()
     # Down a slope with no curvature, the parameters grow until their rounding hides it.
     has_diverged = v.peak(point.x) > jnp.maximum(v.peak(solve.start), 1) / (100 * geometry.eps)
+    has_diverged &= is_doubtful & (point.value < 0)
+    is_level = abs(v.dot(point.gradient, point.x)) < geometry.eps**0.5 * abs(point.value)
     lacks_digits = geometry.eps * search.frame.length**2 < descent.underflow(point)
     status = convergence.first_that_holds(
         (run.status != RUNNING, run.status),
         (is_faint & lacks_digits, PLATEAU),
-        (has_diverged & is_doubtful & (point.value < 0), UNBOUNDED),
+        (has_diverged, jnp.where(is_level, PLATEAU, UNBOUNDED)),
         ((run.steps >= solve.limit) & (outcome.status != CONVERGED), OUT_OF_STEPS),
         ((solve.tests >= _MOST_TESTS) & (outcome.status == RUNNING), SEARCH_FAILED),
         otherwise=outcome.status,
@@ -197,11 +199,11 @@ def _after_test(
     # Success is claimed for the point that was tested, even if noise has made another look lower.
     end, is_decided = v.select(status == CONVERGED, point, run.best), status != RUNNING
     is_lower = end.value < solve.end.value - search.margin
-    is_level = point.finite & (point.value <= solve.end.value + search.margin)
+    is_no_higher = point.finite & (point.value <= solve.end.value + search.margin)
     is_firm = (solve.ending == CONVERGED) | (solve.ending == PLATEAU)
-    counts = is_decided & ((solve.ending == RUNNING) | is_lower | (is_level & ~is_firm))
+    counts = is_decided & ((solve.ending == RUNNING) | is_lower | (is_no_higher & ~is_firm))
     end, ending = v.select(counts, (end, status), (solve.end, solve.ending))
-    again = is_decided & (status != UNBOUNDED) & is_doubtful & ~search.is_zero
+    again = is_decided & (run.status != UNBOUNDED) & is_doubtful & ~search.is_zero
     again &= solve.attempt + 1 < len(geometry.first_radii)
     again &= run.steps < solve.max_steps - _FEWEST_STEPS
     resumes = is_decided & ~again & (ending == OUT_OF_STEPS) & (run.steps < solve.max_steps)

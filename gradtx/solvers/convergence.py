@@ -269,7 +269,9 @@ def _is_stuck(search: Search, decrease: jax.Array) -> jax.Array:
     is_cliff = (search.rises > 1e3 * margin).any(axis=0)
     rises_on_both = (search.sides == Side.RISES).all(axis=0)
     is_kink = rises_on_both & is_straight & (resolved | is_tilted | is_cliff)
-    still_falls = (search.secants < -margin).any(axis=0)
+    # Just off a curved set of minima, what is left of the slope bends the level axis a little.
+    is_bent = abs(curvatures) * frame.length > 16 * abs(slopes).max()
+    still_falls = (search.secants < -margin).any(axis=0) & is_bent
     leads_down = resolved & ((slopes / curvatures * slopes / 2 > margin) | still_falls)
     is_unexplored = on_some_side(Side.SEARCHING) | (on_some_side(Side.CURVES_AWAY) & leads_down)
     # An inner solver's tolerance leaves a gradient a little off. One that is far off is wrong.
