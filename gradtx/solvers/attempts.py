@@ -158,7 +158,7 @@ def _is_faint(geometry: Geometry, solve: Solve, stalled: Descent) -> jax.Array:
     run, here = stalled.run, stalled.here
     has_stalled = (run.status == RUNNING) & (run.steps < solve.limit)
     is_too_small = here.rounding < descent.underflow(here.point)
-    return has_stalled & is_too_small & ~geometry.is_stationary(here)
+    return has_stalled & is_too_small & ~geometry.is_stationary(here, solve.bounds)
 
 
 def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search) -> Solve:

@@ -81,7 +81,7 @@ def step(
 
     verdict = assess(domain, start, old.trial, sample.point, old.verdict, rounding, 4 * rounding)
     is_lower = sample.point.value < start.value - rounding
-    is_tidier = (sample.point.value <= start.value) & geometry.is_stationary(sample)
+    is_tidier = (sample.point.value <= start.value) & geometry.is_stationary(sample, bounds)
     has_leapt = old.is_leap & sample.point.finite & (is_lower | is_tidier)
     unjudged = old.verdict._replace(accepted=old.is_jump | has_leapt, exhausted=jnp.array(False))
     verdict = v.select(needs_correction | ~is_modelled, unjudged, verdict)

@@ -77,9 +77,9 @@ class Geometry:
     def sample(self, point: Point, matrix: Any) -> Sample:
         return Sample(point, self.domain(None, point.x).resolution(point.value), matrix)
 
-    def is_stationary(self, sample: Sample) -> jax.Array:
+    def is_stationary(self, sample: Sample, bounds: Any) -> jax.Array:
         """Exactly, and not only by underflow, as far as the sample shows."""
-        return v.peak(sample.point.gradient) == 0
+        return v.peak(self.domain(bounds, sample.point.x).projected_gradient(sample.point)) == 0
 
     def probe(self, fun: Callable, like: Vector, points: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The loss and its gradient at each row of `points`."""
@@ -149,7 +149,7 @@ class Jacobian(Geometry):
             matrix = jnp.linalg.qr(matrix, mode="r")[:-1]
         return Sample(point, super().sample(point, matrix).rounding + rounding, matrix)
 
-    def is_stationary(self, sample: Sample) -> jax.Array:
+    def is_stationary(self, sample: Sample, bounds: Any) -> jax.Array:
         return ~sample.matrix[:, -1].any()
 
     @staticmethod

@@ -185,3 +185,25 @@ def test_a_loss_of_zero_at_zero(bowl, dtype):
         result = gx.minimize(lambda p: bowl(p).sum(), start)
         assert result.success
         assert_allclose(result.params, 0, atol=4 * np.finfo(dtype).eps ** 0.5)
+
+
+def test_a_loss_of_zero_on_a_bound():
+    result = gx.minimize(lambda p: p[0] + p[1] ** 2, [1, 2], bounds=([0, -5], [5, 5]))
+    assert result.success and result.value == 0
+
+
+def test_a_curved_set_of_minima(x64):
+    for start in np.random.default_rng(0).normal(size=(8, 2)):
+        result = gx.minimize(lambda p: ((p[0] * p[1] - np.array([1, 2, 6])) ** 2).sum(), start)
+        assert result.success and result.undetermined.all()
+        assert_allclose(result.params.prod(), 3)
+
+
+def test_a_bounded_loss_is_not_called_unbounded():
+    def energy(p):
+        squares = ((p - jnp.roll(p, 1, axis=0)) ** 2).sum(axis=1)
+        return (squares**-6 - 2 * squares**-3).sum()
+
+    for seed in 1, 7, 9:
+        result = gx.minimize(energy, np.random.default_rng(seed).normal(size=(3, 2)))
+        assert result.status == "plateau" or (result.success and np.isclose(result.value, -3))
