@@ -6,6 +6,9 @@ import os
 # Compiling is most of the tests' time, and parallel workers must not each spin a pool of threads.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+# Workers, the processes that tests start, and later runs share what one of them has compiled.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{os.path.dirname(__file__)}/.pytest_cache/jax"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +22,15 @@ jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and JAX's caches keep them.
 
 
-def pytest_configure(config):
-    # The workers, and the next run, share what one of them has compiled.
-    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+def pytest_addoption(parser):
+    parser.addoption("--one-variant", action="store_true", help="only each test's first parameters")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.option.one_variant:
+        first = {}
+        items[:] = [x for x in items if first.setdefault(x.nodeid.partition("[")[0], x) is x]
 
 
 @pytest.fixture(autouse=True)

@@ -48,6 +48,7 @@ def scipy_fit(y):
 
 
 @pytest.mark.parametrize("model", [by_series, lambda p: p[0] * host_exp(-p[1] * T)])
+@pytest.mark.slow
 def test_a_model_with_one_mode_gives_a_fit_its_errors_and_its_derivative(model):
     fit = lambda tilt: gx.least_squares(lambda p: model(p) - Y - tilt * T, [1, 1]).params
     params, change = jax.jvp(fit, [0.0], [1.0])
@@ -156,6 +157,7 @@ def bowl(data, size):
         (first_soap_step, first_soap_step),
     ],
 )
+@pytest.mark.slow
 def test_each_device_of_a_shard_map_gets_its_own_result(run, expected):
     mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
     data = jnp.array([[1.0, 2], [3, 5]])

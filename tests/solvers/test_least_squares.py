@@ -13,6 +13,7 @@ import gradtx as gx
 A, B = load_diabetes(return_X_y=True)
 
 
+@pytest.mark.slow
 def test_badly_scaled_fit_from_far_starts(dtype):
     t, truth = np.geomspace(1e2, 1e9, 60), np.array([1e6, 1e-4, 3e4, 1e-8])
     model = lambda p: p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t)
@@ -37,6 +38,7 @@ def test_a_large_jacobian_is_never_formed():
 
 
 @pytest.mark.parametrize("method", ["squares", None, gx.lbfgs(), gx.newton(), gx.newton_cg()])
+@pytest.mark.slow
 def test_bounds_agree_with_scipy_and_are_never_crossed(method, x64):
     lower, upper, seen = np.r_[0, -np.inf, np.full(8, -50.0)], np.r_[0, np.full(9, 300.0)], []
 
@@ -122,6 +124,7 @@ def test_scipys_pairs_are_not_taken_for_lower_and_upper():
 
 @pytest.mark.parametrize("count", [3, 10])
 @pytest.mark.parametrize("bounds", [None, (0, {"w": 5e3, "c": None})])
+@pytest.mark.slow
 def test_no_more_residuals_than_parameters(count, bounds, x64):
     y = A[:count, :9] @ np.arange(9.0, 0, -1) + 2
     misfit = lambda p: A[:count, :9] @ p["w"] + p["c"] ** 3 - y
@@ -141,6 +144,7 @@ def test_a_peak_on_a_high_baseline_converges(x64):
     assert_allclose(result.params[1], result.params[0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_does_not_pass_for_noise(dtype):
     loss = lambda x, tilt: 100 + (x - 1) ** 2 + jax.lax.stop_gradient(tilt * x)
     result = jax.vmap(lambda tilt: gx.minimize(loss, -1, args=(tilt,)))(jnp.array([0.3, 1, 3]))

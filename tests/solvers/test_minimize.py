@@ -152,6 +152,7 @@ def test_other_endings_are_named():
 
 
 @pytest.mark.parametrize("method", [optax.lbfgs(), gx.adam(optax.exponential_decay(0.3, 30, 0.5))])
+@pytest.mark.slow
 def test_any_transformation_is_a_method(method):
     result = gx.minimize(lambda p: ((p - 2) ** 2).sum() + 1, [0, 1], method=method)
     assert result.success
@@ -278,6 +279,7 @@ def test_bad_input_is_named(call, message):
 
 
 @pytest.mark.parametrize("second", [np.float64(0), np.float32(0), np.complex128(0)])
+@pytest.mark.slow
 def test_a_tree_keeps_its_shapes_and_dtypes_along_the_path(second, x64):
     start = {"a": np.zeros((2, 3)), "b": second, "frozen": np.int32(4)}
     target = np.arange(6).reshape(2, 3)
