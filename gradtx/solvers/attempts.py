@@ -133,7 +133,8 @@ def _begin(geometry: Geometry, solve: Solve) -> Descent:
 
 
 def _begin_test(geometry: Geometry, solve: Solve, stalled: Descent) -> Search:
-    point, axes = stalled.here.point, geometry.axes(stalled.here, solve.bounds)
+    point = stalled.here.point
+    axes = geometry.axes(stalled.here, solve.bounds, stalled.trial.proposal)
     x, gradient, start, extent = map(
         v.ravel, (point.x, point.gradient, solve.start, stalled.run.extent)
     )
@@ -203,7 +204,7 @@ def _after_test(
     is_firm = (solve.ending == CONVERGED) | (solve.ending == PLATEAU)
     counts = is_decided & ((solve.ending == RUNNING) | is_lower | (is_no_higher & ~is_firm))
     end, ending = v.select(counts, (end, status), (solve.end, solve.ending))
-    again = is_decided & (run.status != UNBOUNDED) & is_doubtful & ~search.is_zero
+    again = is_decided & (status != UNBOUNDED) & is_doubtful & ~search.is_zero
     again &= solve.attempt + 1 < len(geometry.first_radii)
     again &= run.steps < solve.max_steps - _FEWEST_STEPS
     resumes = is_decided & ~again & (ending == OUT_OF_STEPS) & (run.steps < solve.max_steps)

@@ -18,7 +18,13 @@ from gradtx.curvature.operator import (
 )
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Product, Vector, matmul
-from gradtx.second_order.models import Curvature, dense_hessian, dense_jacobian, matrix_free
+from gradtx.second_order.models import (
+    Curvature,
+    Proposal,
+    dense_hessian,
+    dense_jacobian,
+    matrix_free,
+)
 from gradtx.second_order.objective import Domain, Point
 from gradtx.staging.jaxprs import footprint
 
@@ -101,7 +107,8 @@ class Geometry:
         """
         raise NotImplementedError
 
-    def axes(self, sample: Sample, bounds: Any) -> Axes:
+    def axes(self, sample: Sample, bounds: Any, last: Proposal | None = None) -> Axes:
+        """`last` is the descent's last proposal from this sample, if there was a descent."""
         raise NotImplementedError
 
 
@@ -120,7 +127,7 @@ class Hessian(Geometry):
     ) -> tuple[Curvature, Any]:
         return dense_hessian(sample.point, sample.matrix, is_round), largest
 
-    def axes(self, sample: Sample, bounds: Any) -> Axes:
+    def axes(self, sample: Sample, bounds: Any, last: Proposal | None = None) -> Axes:
         curvature = dense_hessian(sample.point, sample.matrix)
         model: Any = curvature.model(self.domain(bounds, sample.point.x).free_entries(sample.point))
         scale = jnp.where(jnp.diag(sample.matrix) == 0, 0, curvature.scale[0])
@@ -170,7 +177,7 @@ class Jacobian(Geometry):
         scale = v.nonzero(effect * jnp.clip(jnp.sqrt(weakness), 1, 100))
         return dense_jacobian(sample.point, factor, target, jnp.where(is_round, 1, scale)), largest
 
-    def axes(self, sample: Sample, bounds: Any) -> Axes:
+    def axes(self, sample: Sample, bounds: Any, last: Proposal | None = None) -> Axes:
         factor, target, norms = self._parts(sample)
         missing = len(norms) - len(target) if len(norms) <= DENSE_HESSIAN else 0
         factor, target = jnp.pad(factor, ((0, missing), (0, 0))), jnp.pad(target, (0, missing))
@@ -204,13 +211,16 @@ class Products(Geometry):
         product = self._product(sample.point.x, bounds)
         return matrix_free(sample.point, product, 1e-2 if self.squares else 1e-4), largest
 
-    def axes(self, sample: Sample, bounds: Any) -> Axes:
+    def axes(self, sample: Sample, bounds: Any, last: Proposal | None = None) -> Axes:
         """Within the plane of Newton's step and a direction of least curvature."""
         point = sample.point
         curvature = matrix_free(point, self._product(point.x, bounds), 1e-4)
         free = self.domain(bounds, point.x).free_entries(point)
         model: Any = curvature.model(free)
-        spanning = model.propose(jnp.full_like(point.value, jnp.inf)).step, model.least_curvature()
+        assert last
+        solved = lambda: model.propose(jnp.full_like(point.value, jnp.inf)).step
+        newton = v.when(~jnp.isfinite(last.remaining), solved, last.step)  # If a radius cut it.
+        spanning = newton, model.least_curvature()
         scale = v.ravel(curvature.scale)
         plane = jnp.linalg.qr(jnp.column_stack([v.ravel(u) * scale for u in spanning]))[0].T
         plane *= 1 / scale if free is None else v.ravel(free) / scale
