@@ -39,7 +39,6 @@ class Evaluated(NamedTuple):
 class Search(NamedTuple):
     frame: Frame
     is_zero: jax.Array  # A sum of squares that rounding cannot tell from 0.
-    reach: jax.Array
     margin: jax.Array
     points: jax.Array  # To evaluate next.
     distances: jax.Array
@@ -71,7 +70,6 @@ def begin(frame: Frame, rounding: jax.Array, eps: float, squares: bool) -> Searc
     return Search(
         frame=frame,
         is_zero=is_zero,
-        reach=_reach(frame, margin),
         margin=margin,
         points=frame.points(distances, zeros[0].at[-1].set(first[-1]), zeros[0]),
         distances=distances,
@@ -93,9 +91,9 @@ def _expected(frame: Frame, margin: jax.Array) -> jax.Array:
 
 
 def _reach(frame: Frame, margin: jax.Array) -> jax.Array:
-    return jnp.maximum(
-        frame.sizes, jnp.where(frame.axes.resolved, 1e3 * _expected(frame, margin), 0)
-    )
+    """How far it is sensible to look along each axis."""
+    by_curvature = jnp.where(frame.axes.resolved, 1e3 * _expected(frame, margin), 0)
+    return jnp.maximum(frame.sizes, by_curvature)
 
 
 def on_valley_floors(search: Search, gradients: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -132,10 +130,10 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     is_near = (is_tight | (rises <= _NEAR * search.margin)) & (lowest[0] >= frame.value - margin)
     stair = noise.of_stairs(distances, rises, secants, is_near & frame.axes.resolved)
     margin = jnp.maximum(margin, _CLEAR * stair)
-    search = search._replace(reach=_reach(frame, margin))
+    reach = _reach(frame, margin)
 
     # At the end of its reach a point is twice as far out, and so has more rounding.
-    is_far = (distances >= search.reach) & ~frame.axes.resolved
+    is_far = (distances >= reach) & ~frame.axes.resolved
     has_risen = rises > jnp.where(is_far, 4, 1) * margin
     is_settled = has_risen & (is_tight | (rises <= _NEAR * margin))
     # Whether the way back to the valley's floor helped or overshot, a rise off it proves nothing.
@@ -150,14 +148,14 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
         (is_settled & curves_away, Side.CURVES_AWAY),
         (is_settled, Side.RISES),
         (~has_risen & is_bounded, Side.BOUNDED),
-        (~has_risen & (distances >= search.reach), Side.FLAT),
+        (~has_risen & (distances >= reach), Side.FLAT),
         otherwise=Side.SEARCHING,
     )
 
     below = jnp.where(has_risen, search.below, distances)
     is_still_above = (search.above > distances) & (margin <= 2 * search.margin)
     above = jnp.where(has_risen, distances, jnp.where(is_still_above, search.above, jnp.inf))
-    further = _next_distances(search, rises / (_AIM * margin), below, above)
+    further = _next_distances(search, rises / (_AIM * margin), below, above, reach)
 
     is_searching, rounds = sides == Side.SEARCHING, search.rounds + 1
     vertex, depths = _parabolas(distances, rises, sides)
@@ -197,10 +195,10 @@ def first_that_holds(
 
 
 def _next_distances(
-    search: Search, shares: jax.Array, below: jax.Array, above: jax.Array
+    search: Search, shares: jax.Array, below: jax.Array, above: jax.Array, reach: jax.Array
 ) -> jax.Array:
     """`shares` has each rise over the one that is aimed at."""
-    distances, reach, sizes = search.distances, search.reach, search.frame.sizes
+    distances, sizes = search.distances, search.frame.sizes
     as_parabola = jnp.where(jnp.isinf(shares), 1 / 64, jax.lax.rsqrt(shares))
     guess = distances * jnp.where(shares > 1 / (_AIM * _CLEAR), jnp.maximum(as_parabola, 1e-6), 8)
     # The last stretch is walked, so that a narrow feature beyond a plateau is not jumped over.
