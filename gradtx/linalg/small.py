@@ -98,6 +98,8 @@ def _in_large_batches(side_by_side: Callable) -> Callable[[Callable], Callable]:
 @_in_large_batches(_jacobi_svd)
 def svd(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The left vectors, the singular values in ascending order, and the right vectors."""
+    if len(matrix) < len(matrix.T):  # LAPACK is quicker on tall matrices.
+        return svd(matrix.T)[::-1]
     left, singular, right = jnp.linalg.svd(matrix, full_matrices=False)
     return left[:, ::-1], singular[::-1], right.T[:, ::-1]
 

@@ -116,7 +116,7 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     gradients = Probes.of(jnp.where(is_lower, floors.gradients, straight.gradients))
     rises = values.sides - frame.value
     secants = (gradients.sides * (points.sides - frame.x)).sum(axis=-1)
-    best = all_values[:-2].argmin()
+    best = all_values[:-3].argmin()
     found = all_values[best], all_points[best]
     lowest = v.select(found[0] < search.lowest[0], found, search.lowest)
 
@@ -127,7 +127,7 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     margin = jnp.maximum(search.margin, _CLEAR * jnp.maximum(line_noise, mismatch))
     is_tight = distances <= 2.01 * search.below
     # A stair that leads down is taken. It must not pass for noise, as a real slope could.
-    is_near = (is_tight | (rises <= _NEAR * search.margin)) & (lowest[0] >= frame.value - margin)
+    is_near = (is_tight | (rises <= _NEAR * margin)) & (lowest[0] >= frame.value - margin)
     stair = noise.of_stairs(distances, rises, secants, is_near & frame.axes.resolved)
     margin = jnp.maximum(margin, _CLEAR * stair)
     reach = _reach(frame, margin)
@@ -143,7 +143,10 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     if frame.bounds:
         is_bounded |= (Probes.of(straight.points).sides != frame.on_axes(distances)).any(axis=-1)
         onward_rise = jnp.where((points.onward == frame.onward).all(), onward_rise, jnp.inf)
+    # A loss that depends only on the direction of some parameters breaks at 0, which is no wall.
+    is_scale_free = (points.shrunk != frame.x).any() & (abs(values.shrunk - frame.value) <= margin)
     sides = first_that_holds(
+        (is_settled & is_scale_free & ~frame.axes.resolved, Side.FLAT),
         (is_settled & jnp.isinf(rises), Side.UNDEFINED),
         (is_settled & curves_away, Side.CURVES_AWAY),
         (is_settled, Side.RISES),
@@ -161,6 +164,7 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     vertex, depths = _parabolas(distances, rises, sides)
     has_tried_vertex = (search.sides != Side.SEARCHING).all()
     shortens = frame.can_shorten() & (values.shortest <= frame.value + _NEAR * margin)
+    shortens &= ~is_scale_free
     going = is_searching.any() | ((depths.sum() > margin) & ~has_tried_vertex)
     going &= rounds < jnp.where(lowest[0] < frame.value - margin, _ROUNDS_ONCE_LOWER, _MOST_ROUNDS)
     going &= ~shortens & ~search.is_zero
@@ -267,9 +271,7 @@ def _is_stuck(search: Search, decrease: jax.Array) -> jax.Array:
     is_cliff = (search.rises > 1e3 * margin).any(axis=0)
     rises_on_both = (search.sides == Side.RISES).all(axis=0)
     is_kink = rises_on_both & is_straight & (resolved | is_tilted | is_cliff)
-    # Just off a curved set of minima, what is left of the slope bends the level axis a little.
-    is_bent = abs(curvatures) * frame.length > 16 * abs(slopes).max()
-    still_falls = (search.secants < -margin).any(axis=0) & is_bent
+    still_falls = abs(slopes) * distances.max(axis=0) > margin
     leads_down = resolved & ((slopes / curvatures * slopes / 2 > margin) | still_falls)
     is_unexplored = on_some_side(Side.SEARCHING) | (on_some_side(Side.CURVES_AWAY) & leads_down)
     # An inner solver's tolerance leaves a gradient a little off. One that is far off is wrong.

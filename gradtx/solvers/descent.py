@@ -102,7 +102,8 @@ def step(
     proposal = curvature.model(verdict.free).propose(verdict.radius)
     trial = next_trial(domain, point, curvature, proposal)
     if proposal.solve:
-        back_down = corrected(domain, point, curvature, proposal.solve, sample.point)
+        off_floor = geometry.as_seen_from(here, sample)
+        back_down = corrected(domain, point, curvature, proposal.solve, off_floor)
         trial = trial._replace(x=v.select(needs_correction, back_down, trial.x))
     # A pattern move, as in Hooke and Jeeves's search, ends a crawl over bumps or along a valley.
     leaps = (has_leapt & is_lower) | (is_step & (run.steps % _STEPS_BETWEEN_LEAPS == 0))

@@ -13,6 +13,7 @@ from gradtx.solvers.geometry import Axes
 
 _SIGNS = np.array([[1], [-1]])
 _LINE = np.linspace(0.5, 1, 8)  # Where the noise is measured: away from a kink at the point itself.
+_SHRINKAGE = 2.0**-10  # A power of two changes no rounding.
 _ONWARD = 0.73  # Of the way that the run has come. A round share could land on a twin minimum.
 
 
@@ -23,12 +24,13 @@ class Probes(NamedTuple):
     line: jax.Array
     vertex: jax.Array  # Where the parabolas through the values have their minimum.
     shortest: jax.Array
+    shrunk: jax.Array
     onward: jax.Array
 
     @classmethod
     def of(cls, rows: jax.Array) -> "Probes":
-        sides, line = jnp.split(rows[:-3], [len(rows) - 3 - len(_LINE)])
-        return cls(sides.reshape(2, -1, *rows.shape[1:]), line, rows[-3], rows[-2], rows[-1])
+        sides, line = jnp.split(rows[:-4], [len(rows) - 4 - len(_LINE)])
+        return cls(sides.reshape(2, -1, *rows.shape[1:]), line, *rows[-4:])
 
 
 class Frame(NamedTuple):
@@ -39,6 +41,7 @@ class Frame(NamedTuple):
     axes: Axes
     sizes: jax.Array  # For each axis, the distance at which some parameter has moved by its size.
     shortest: jax.Array  # The point of least length that differs only along the flat axes.
+    shrunk: jax.Array  # With the parameters that those axes lead toward 0 made far smaller.
     onward: jax.Array  # Further along the line from the run's start.
 
     @property
@@ -61,7 +64,7 @@ class Frame(NamedTuple):
         line, vertex = matmul(jnp.stack([line, vertex]), self.axes.directions.T)
         sides = jax.lax.collapse(self.on_axes(distances), 0, 2)
         on_line = self.x + _LINE.astype(self.x.dtype)[:, None] * line
-        rows = [sides, on_line, self.x + vertex, self.shortest, self.onward]
+        rows = [sides, on_line, self.x + vertex, self.shortest, self.shrunk, self.onward]
         return self.inside(jnp.vstack(rows))
 
     def way_down(self, gradients: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -94,6 +97,8 @@ def frame_at(
 
     flat = jnp.where(axes.resolved, 0, axes.directions)
     shortest = x - matmul(flat, matmul(axes.scale * x, axes.scale[:, None] * flat))
+    vanishes = abs(shortest) < abs(x) / 2
+    shrunk = jnp.where(vanishes | ((axes.scale == 0) & vanishes.any()), _SHRINKAGE * x, x)
 
     # Mixing the flat axes shows a saddle such as that of `a * b` at zero.
     mirror = jnp.where(axes.resolved, 0, 1.5 + v.pseudorandom([axes.curvatures])[0])
@@ -105,4 +110,4 @@ def frame_at(
     widest = size_of(axes.directions, jnp.maximum(units, jnp.maximum(extent, start == 0)))
     sizes = jnp.where(axes.resolved, widest, size_of(axes.directions))
     onward = x + _ONWARD * (x - start)
-    return Frame(x, value, gradient, bounds, axes, sizes, shortest, onward)
+    return Frame(x, value, gradient, bounds, axes, sizes, shortest, shrunk, onward)

@@ -87,6 +87,10 @@ class Geometry:
         """Exactly, and not only by underflow, as far as the sample shows."""
         return v.peak(self.domain(bounds, sample.point.x).projected_gradient(sample.point)) == 0
 
+    def as_seen_from(self, here: Sample, trial: Sample) -> Point:
+        """The trial's point, with the gradient by which the model at `here` should correct it."""
+        return trial.point
+
     def probe(self, fun: Callable, like: Vector, points: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The loss and its gradient at each row of `points`."""
         at = jax.jit(jax.value_and_grad(lambda flat: self.loss(fun)(v.unravel(flat, like))))
@@ -158,6 +162,12 @@ class Jacobian(Geometry):
 
     def is_stationary(self, sample: Sample, bounds: Any) -> jax.Array:
         return ~sample.matrix[:, -1].any()
+
+    def as_seen_from(self, here: Sample, trial: Sample) -> Point:
+        """With the old Jacobian, the correction is Transtrum and Sethna's geodesic acceleration."""
+        if self.shape[0] == self.shape[1] - 1:  # A triangular factor has lost the residuals.
+            return trial.point
+        return trial.point._replace(gradient=[matmul(trial.matrix[:, -1], self._parts(here)[0])])
 
     @staticmethod
     def _parts(sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:
