@@ -10,13 +10,14 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.second_order.models import Proposal
 from gradtx.second_order.objective import Point
-from gradtx.second_order.trust_region import Trial, Verdict, assess, corrected, is_poor, next_trial
+from gradtx.second_order.trust_region import Trial, Verdict, assess, is_poor, next_trial
 from gradtx.solvers.geometry import Geometry, Sample
 from gradtx.solvers.record import Run, with_step
 from gradtx.solvers.result import RUNNING
 
 _MOST_IDLE = 4
 _STEPS_BETWEEN_LEAPS = 32
+_CORRECTION = 0.25  # Its radius, over the length of the step that it corrects.
 
 
 class Descent(NamedTuple):
@@ -92,19 +93,24 @@ def step(
     run = v.select(is_first, old.run._replace(best=point, first_value=point.value), old.run)
     run = with_step(run, point, 1, is_step, show_best=True)
 
-    curvature, largest = geometry.curvature(here, bounds, old.largest, old.is_round)
+    # A straight step climbs the wall of a curved valley. Before it is judged, a short one from
+    # there, by that point's own model, may come back down.
+    base = v.select(needs_correction, sample, here)
+    curvature, largest = geometry.curvature(base, bounds, old.largest, old.is_round)
     length = norm(v.each(jnp.multiply, curvature.scale, point.x))
     first_radius = jnp.where(length > 0, verdict.radius * length, jnp.inf)
     verdict = verdict._replace(
         radius=jnp.where(old.is_jump, first_radius, verdict.radius),
         free=v.select(verdict.accepted, domain.free_entries(point), verdict.free),
     )
-    proposal = curvature.model(verdict.free).propose(verdict.radius)
-    trial = next_trial(domain, point, curvature, proposal)
-    if proposal.solve:
-        off_floor = geometry.as_seen_from(here, sample)
-        back_down = corrected(domain, point, curvature, proposal.solve, off_floor)
-        trial = trial._replace(x=v.select(needs_correction, back_down, trial.x))
+    last = old.trial.proposal
+    is_last = verdict.accepted & is_modelled & geometry.needs_no_check(last.remaining, rounding)
+    is_last &= v.equal(verdict.free or [], old.verdict.free or [])
+    radius = jnp.where(needs_correction, _CORRECTION * last.length, verdict.radius)
+    radius = jnp.where(is_last, geometry.eps * last.length, radius)  # This spares the solve.
+    trial = next_trial(domain, base.point, curvature, curvature.model(verdict.free).propose(radius))
+    trial = v.select(needs_correction | is_last, old.trial._replace(x=trial.x), trial)
+    proposal = trial.proposal
     # A pattern move, as in Hooke and Jeeves's search, ends a crawl over bumps or along a valley.
     leaps = (has_leapt & is_lower) | (is_step & (run.steps % _STEPS_BETWEEN_LEAPS == 0))
     landing = domain.move(point.x, v.difference(point.x, old.anchor))
@@ -125,7 +131,7 @@ def step(
     is_whole = v.equal(verdict.free or [], domain.free_entries(point) or [])
     # One step is always tried, since a caller may need digits that the loss does not show.
     stalled = (proposal.remaining <= enough) & ~proposal.curves_down & is_whole & ~old.is_jump
-    stalled |= (verdict.exhausted & ~verdict.accepted) | (idle >= _MOST_IDLE)
+    stalled |= (verdict.exhausted & ~verdict.accepted) | (idle >= _MOST_IDLE) | is_last
     return old._replace(
         run=run,
         here=here,
@@ -136,7 +142,7 @@ def step(
         is_jump=jnp.array(False),
         is_leap=leaps | vanishes,
         anchor=v.select(old.is_leap & ~has_leapt, point.x, old.anchor),
-        largest=largest,
+        largest=v.select(needs_correction, old.largest, largest),
         least_remaining=jnp.minimum(old.least_remaining, proposal.remaining),
         idle=idle,
         going=(~stalled | vanishes) & (run.status == RUNNING) & (run.steps < max_steps),

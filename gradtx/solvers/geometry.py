@@ -87,9 +87,9 @@ class Geometry:
         """Exactly, and not only by underflow, as far as the sample shows."""
         return v.peak(self.domain(bounds, sample.point.x).projected_gradient(sample.point)) == 0
 
-    def as_seen_from(self, here: Sample, trial: Sample) -> Point:
-        """The trial's point, with the gradient by which the model at `here` should correct it."""
-        return trial.point
+    def needs_no_check(self, decrease: jax.Array, rounding: jax.Array) -> jax.Array | bool:
+        """Whether to stop after a Newton step of this `decrease`, and not work out the next."""
+        return False
 
     def probe(self, fun: Callable, like: Vector, points: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The loss and its gradient at each row of `points`."""
@@ -163,12 +163,6 @@ class Jacobian(Geometry):
     def is_stationary(self, sample: Sample, bounds: Any) -> jax.Array:
         return ~sample.matrix[:, -1].any()
 
-    def as_seen_from(self, here: Sample, trial: Sample) -> Point:
-        """With the old Jacobian, the correction is Transtrum and Sethna's geodesic acceleration."""
-        if self.shape[0] == self.shape[1] - 1:  # A triangular factor has lost the residuals.
-            return trial.point
-        return trial.point._replace(gradient=[matmul(trial.matrix[:, -1], self._parts(here)[0])])
-
     @staticmethod
     def _parts(sample: Sample) -> tuple[jax.Array, jax.Array, jax.Array]:
         matrix = jnp.where(jnp.isfinite(sample.matrix), sample.matrix, 0)
@@ -208,6 +202,10 @@ class Products(Geometry):
 
     def evaluate(self, fun: Callable, bounds: Any, x: Vector) -> tuple[Point, Any]:
         return Point(x, *jax.value_and_grad(self.loss(fun))(x)), None
+
+    def needs_no_check(self, decrease: jax.Array, rounding: jax.Array) -> jax.Array | bool:
+        # A solve is dear, and leaves 1e-8 of the decrease. Gauss-Newton steps leave far more.
+        return not self.squares and decrease <= rounding / self.eps**0.25
 
     def _product(self, x: Vector, bounds: Any) -> Product:
         if self.squares:
