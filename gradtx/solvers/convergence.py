@@ -132,9 +132,9 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     margin = jnp.maximum(margin, _CLEAR * stair)
     reach = _reach(frame, margin)
 
-    # At the end of its reach a point is twice as far out, and so has more rounding.
-    is_far = (distances >= reach) & ~frame.axes.resolved
-    has_risen = rises > jnp.where(is_far, 4, 1) * margin
+    # A point that is further out has more rounding. Only along a level axis does that tell.
+    outward = jnp.where(frame.axes.resolved, 1, 1 + jnp.minimum(distances / reach, 1))
+    has_risen = rises > outward**2 * margin
     is_settled = has_risen & (is_tight | (rises <= _NEAR * margin))
     # Whether the way back to the valley's floor helped or overshot, a rise off it proves nothing.
     has_moved = Probes.of(abs(straight.values - floors.values)).sides > rises
@@ -271,8 +271,9 @@ def _is_stuck(search: Search, decrease: jax.Array) -> jax.Array:
     is_cliff = (search.rises > 1e3 * margin).any(axis=0)
     rises_on_both = (search.sides == Side.RISES).all(axis=0)
     is_kink = rises_on_both & is_straight & (resolved | is_tilted | is_cliff)
-    still_falls = abs(slopes) * distances.max(axis=0) > margin
-    leads_down = resolved & ((slopes / curvatures * slopes / 2 > margin) | still_falls)
+    # An axis with no curvature to speak of may keep its slope for as long as the parameters are.
+    still_falls = abs(slopes) * jnp.where(resolved, distances.max(axis=0), frame.sizes) > margin
+    leads_down = still_falls | (resolved & (slopes / curvatures * slopes / 2 > margin))
     is_unexplored = on_some_side(Side.SEARCHING) | (on_some_side(Side.CURVES_AWAY) & leads_down)
     # An inner solver's tolerance leaves a gradient a little off. One that is far off is wrong.
     falls = _falls(search).clip(0)
@@ -280,7 +281,7 @@ def _is_stuck(search: Search, decrease: jax.Array) -> jax.Array:
     is_wrong = promised > margin + 1e-5 * (decrease + abs(frame.value))
     # The way down meets a wall that the curvature does not show.
     is_sudden = (falls > 0) & (search.rises > 1e6 * abs(curvatures) * distances**2)
-    is_blocked = leads_down & rises_on_both & is_sudden.any(axis=0)
+    is_blocked = resolved & leads_down & rises_on_both & is_sudden.any(axis=0)
     return (is_kink | is_unexplored | is_wrong | is_blocked | on_some_side(Side.UNDEFINED)).any()
 
 

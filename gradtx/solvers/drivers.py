@@ -14,6 +14,7 @@ from gradtx.core.leaves import Layout
 from gradtx.core.rule import Rule
 from gradtx.core.transformation import Stage, for_compiling, rule_of
 from gradtx.linalg.vectors import Space, Vector
+from gradtx.proximal.stages import Proximal
 from gradtx.settings import Interval, Tree
 from gradtx.solvers.implicit import Inputs, differentiable
 from gradtx.solvers.precision import Call, in_its_precision, traced_call
@@ -72,9 +73,11 @@ def drive(
 
 def descend(call: Call, method: Rule | None, options: Options, start: Start) -> Result:
     """The solver of `minimize` and `least_squares`."""
-    if method is None and not options.progress and (result := in_stages(call, options, start)):
+    task = method, _args(call, method), options, start
+    has_penalty = method and any(isinstance(rule, Proximal) for rule in method.walk())
+    if not (has_penalty or options.progress) and (result := in_stages(call, *task)):
         return result
-    return call_compiled(as_one_program, call.traced, method, _args(call, method), options, start)
+    return call_compiled(as_one_program, call.traced, *task)
 
 
 def _args(call: Call, method: Rule | None) -> tuple:

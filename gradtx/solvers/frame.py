@@ -90,7 +90,9 @@ def frame_at(
     """`extent` has the largest magnitude that each parameter has had since the `start`."""
     length = norm([axes.scale * x])
     has_effect = (axes.scale > 0) & (length > 0)
-    units = jnp.where(has_effect, length / v.nonzero(axes.scale), v.nonzero(extent))
+    # A parameter that has lost its effect is led back past its start, whatever the rounding.
+    way_back = v.nonzero(1.01 * extent + abs(start))
+    units = jnp.where(has_effect, length / v.nonzero(axes.scale), way_back)
 
     def size_of(directions: jax.Array, units: jax.Array = units) -> jax.Array:
         return 1 / v.nonzero(abs(directions / units[:, None]).max(axis=0))

@@ -38,6 +38,14 @@ class Plan(NamedTuple):
 
 def solve(objective: Objective, plan: Plan, status: jax.Array, steps: jax.Array) -> Run:
     """Minimize from the objective's own point. `status` is RUNNING unless the input is bad."""
+    start, run = until_stalled(objective, plan, status, steps)
+    return (_finish_on_envelope if plan.penalty else _finish)(objective, plan, start, run)
+
+
+def until_stalled(
+    objective: Objective, plan: Plan, status: jax.Array, steps: jax.Array
+) -> tuple[Vector, Run]:
+    """The feasible start, and the method's part of the run."""
     x = objective.space.point
     x = objective.project(plan.penalty.shrink(x, uniform(0.0, x)) if plan.penalty else x)
     run = not_begun(x, status, steps, plan.max_steps, plan.history)
@@ -45,7 +53,7 @@ def solve(objective: Objective, plan: Plan, status: jax.Array, steps: jax.Array)
     if plan.method:
         first = objective.at(x)
         run = _follow_method(objective, plan, first, begun(run, _penalized(plan, first)))
-    return (_finish_on_envelope if plan.penalty else _finish)(objective, plan, x, run)
+    return x, run
 
 
 def _penalized(plan: Plan, point: Point) -> Point:

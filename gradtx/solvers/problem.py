@@ -32,6 +32,9 @@ class Options(NamedTuple):
     newton_up_to: int = FEW_PARAMETERS  # With more parameters, a quasi-Newton method goes first.
     hasty: bool = False  # Python drives the solve, and compiling takes longer than running.
 
+    def begins_with_newton(self, method: Any, size: int) -> bool:
+        return method is None and (self.squares or size <= self.newton_up_to)
+
 
 class Start(NamedTuple):
     params: Tree  # With `None` for what cannot be trained.

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradtx.arrays.dtypes import is_narrow
 from gradtx.core.leaves import Layout
+from gradtx.core.rule import Rule
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Vector
 from gradtx.settings import Leaves
@@ -25,9 +26,10 @@ from gradtx.solvers.problem import (
     space_of,
     spread,
 )
+from gradtx.solvers.program import by_method_alone
 from gradtx.solvers.record import not_begun
 from gradtx.solvers.result import Result
-from gradtx.staging.compiling import HASTY, call_compiled, compiled
+from gradtx.staging.compiling import HASTY, call_compiled, compiled, partition
 
 _magnification = jax.jit(lambda residuals: magnification([residuals]), compiler_options=HASTY)
 
@@ -38,14 +40,18 @@ def geometry_of(call: Call, squares: bool) -> Geometry | None:
     return dense_geometry(layout.real_size, v.size(main) if squares else None, eps)
 
 
-def in_stages(call: Call, options: Options, start: Start) -> Result | None:
-    """The result, unless the problem needs one program."""
+def in_stages(
+    call: Call, method: Rule | None, args: tuple, options: Options, start: Start
+) -> Result | None:
+    """The result, unless the problem needs one program. A method's own steps are always one."""
     geometry, layout = geometry_of(call, options.squares), Layout(start.params)
-    is_newtons = options.squares or layout.real_size <= options.newton_up_to
-    if not (geometry and is_newtons and call.can_stage(start) and can_join(start.params)):
+    if not (geometry and call.can_stage((start, partition(method)[1])) and can_join(start.params)):
         return None
 
-    like, solve = call_compiled(_start, geometry, options, start)
+    stalled = None
+    if not options.begins_with_newton(method, layout.real_size):
+        stalled = call_compiled(by_method_alone, call.traced, method, args, options, start)
+    like, solve = call_compiled(_start, geometry, options, method is None, (start, stalled))
     oracle = oracle_of(call, geometry, like, solve.bounds)
     if options.squares:
         factor = _magnification(oracle.evaluate(solve.x)[1][1])
@@ -70,8 +76,8 @@ def oracle_of(
     evaluate = compiled(_evaluate, geometry, fun, factor, example=(like, bounds), hasty=is_light)
 
     def probe(points: jax.Array) -> tuple:
-        if not is_light:
-            return call_compiled(_probe, geometry, fun, factor, (like, points))
+        if not is_light or v.size(like) > FEW_PARAMETERS:
+            return call_compiled(_probe, geometry, fun, factor, (like, points), hasty=is_light)
         found = [evaluate((like, bounds, [row]))[0] for row in np.asarray(points)]
         values, gradients = zip(*((np.asarray(p.value), p.gradient[0]) for p in found), strict=True)
         return np.array(values), np.array(gradients)
@@ -79,12 +85,13 @@ def oracle_of(
     return Oracle(lambda x: evaluate((like, bounds, x)), probe)
 
 
-def _start(geometry: Geometry, options: Options, start: Start) -> tuple:
+def _start(geometry: Geometry, options: Options, retries: bool, data: tuple) -> tuple:
+    start, stalled = data
     space = space_of(start.params, True)
     bounds, status = spread(space, start.bounds)
     x = geometry.domain(bounds, space.point).project(space.point)
-    run = not_begun(x, status, start.steps, options.max_steps, options.history)
-    return space.join(x), prepare(geometry, run, bounds, x, options.max_steps, retries=True)
+    run = stalled or not_begun(x, status, start.steps, options.max_steps, options.history)
+    return space.join(x), prepare(geometry, run, bounds, x, options.max_steps, retries)
 
 
 @functools.lru_cache(512)
