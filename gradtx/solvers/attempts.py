@@ -22,6 +22,7 @@ from gradtx.solvers.descent import Descent
 from gradtx.solvers.frame import frame_at
 from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry
 from gradtx.solvers.magnification import next_gain, with_gain
+from gradtx.solvers.outcome import conclude
 from gradtx.solvers.record import Run
 from gradtx.solvers.result import (
     CONVERGED,
@@ -181,7 +182,7 @@ def _after_test(
     geometry: Geometry, solve: Solve, stalled: Descent, search: Search, is_faint: jax.Array
 ) -> Solve:
     run, point = stalled.run, stalled.here.point
-    outcome = convergence.conclude(search, geometry.eps, run.first_value - point.value)
+    outcome = conclude(search, geometry.eps, run.first_value - point.value)
     is_doubtful = (outcome.status != CONVERGED) | outcome.undetermined.any()
     # Down a slope with no curvature, the parameters grow until their rounding hides it.
     has_diverged = v.peak(point.x) > jnp.maximum(v.peak(solve.start), 1) / (100 * geometry.eps)
@@ -198,7 +199,9 @@ def _after_test(
     )
 
     # Success is claimed for the point that was tested, even if noise has made another look lower.
-    end, is_decided = v.select(status == CONVERGED, point, run.best), status != RUNNING
+    place, value, gradient = outcome.minimum
+    minimum = Point(v.unravel(place, point.x), value, v.unravel(gradient, point.x))
+    end, is_decided = v.select(status == CONVERGED, minimum, run.best), status != RUNNING
     is_lower = end.value < solve.end.value - search.margin
     is_no_higher = point.finite & (point.value <= solve.end.value + search.margin)
     is_firm = (solve.ending == CONVERGED) | (solve.ending == PLATEAU)

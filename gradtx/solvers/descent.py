@@ -17,7 +17,7 @@ from gradtx.solvers.result import RUNNING
 
 _MOST_IDLE = 4
 _STEPS_BETWEEN_LEAPS = 32
-_CORRECTION = 0.25  # Its radius, over the length of the step that it corrects.
+_MOST_CORRECTIONS = 3  # Of one step. Each has a quarter of the last one's radius.
 
 
 class Descent(NamedTuple):
@@ -26,7 +26,7 @@ class Descent(NamedTuple):
     trial: Trial  # Its point is the next to be sampled.
     verdict: Verdict
     uncorrected: Sample
-    is_correction: jax.Array
+    corrections: jax.Array  # Of the trial, so far.
     is_jump: jax.Array  # The next point is taken whatever its loss.
     is_leap: jax.Array  # The next point is a guess, and is taken if it is lower.
     anchor: Vector  # A pattern move doubles the way from here.
@@ -50,7 +50,7 @@ def begin(
         trial=Trial(x, zero, Proposal(v.zeros_like(x), zero, zero, zero, no)),
         verdict=Verdict(no, no, radius, bounds and v.zeros_like(x)),
         uncorrected=blank,
-        is_correction=no,
+        corrections=jnp.int32(0),
         is_jump=~no,
         is_leap=no,
         anchor=x,
@@ -75,10 +75,12 @@ def step(
     domain = geometry.domain(bounds, sample.point.x)
     start, rounding = old.here.point, old.here.rounding
     is_better = sample.point.finite & (sample.point.value < old.uncorrected.point.value)
-    sample = v.select(old.is_correction & ~is_better, old.uncorrected, sample)
+    is_setback = (old.corrections > 0) & ~is_better
+    sample = v.select(is_setback, old.uncorrected, sample)
     needs_correction = is_poor(start, old.trial, sample.point, rounding) & geometry.is_dense
     is_modelled = ~old.is_jump & ~old.is_leap
-    needs_correction &= ~old.is_correction & is_modelled
+    needs_correction &= is_modelled & ~is_setback & (old.corrections < _MOST_CORRECTIONS)
+    corrections = jnp.where(needs_correction, old.corrections + 1, 0)
 
     verdict = assess(domain, start, old.trial, sample.point, old.verdict, rounding, 4 * rounding)
     is_lower = sample.point.value < start.value - rounding
@@ -106,7 +108,7 @@ def step(
     last = old.trial.proposal
     is_last = verdict.accepted & is_modelled & geometry.needs_no_check(last.remaining, rounding)
     is_last &= v.equal(verdict.free or [], old.verdict.free or [])
-    radius = jnp.where(needs_correction, _CORRECTION * last.length, verdict.radius)
+    radius = jnp.where(needs_correction, last.length / 4**corrections, verdict.radius)
     radius = jnp.where(is_last, geometry.eps * last.length, radius)  # This spares the solve.
     trial = next_trial(domain, base.point, curvature, curvature.model(verdict.free).propose(radius))
     trial = v.select(needs_correction | is_last, old.trial._replace(x=trial.x), trial)
@@ -138,7 +140,7 @@ def step(
         trial=trial,
         verdict=verdict,
         uncorrected=sample,
-        is_correction=needs_correction,
+        corrections=corrections,
         is_jump=jnp.array(False),
         is_leap=leaps | vanishes,
         anchor=v.select(old.is_leap & ~has_leapt, point.x, old.anchor),

@@ -23,14 +23,15 @@ class Probes(NamedTuple):
     sides: jax.Array  # Its leading axes run over the two sides, and over the principal axes.
     line: jax.Array
     vertex: jax.Array  # Where the parabolas through the values have their minimum.
+    newton: jax.Array
     shortest: jax.Array
     shrunk: jax.Array
     onward: jax.Array
 
     @classmethod
     def of(cls, rows: jax.Array) -> "Probes":
-        sides, line = jnp.split(rows[:-4], [len(rows) - 4 - len(_LINE)])
-        return cls(sides.reshape(2, -1, *rows.shape[1:]), line, *rows[-4:])
+        sides, line = jnp.split(rows[:-5], [len(rows) - 5 - len(_LINE)])
+        return cls(sides.reshape(2, -1, *rows.shape[1:]), line, *rows[-5:])
 
 
 class Frame(NamedTuple):
@@ -40,6 +41,7 @@ class Frame(NamedTuple):
     bounds: Any
     axes: Axes
     sizes: jax.Array  # For each axis, the distance at which some parameter has moved by its size.
+    newton: jax.Array  # Where the gradient and the curvature put the minimum.
     shortest: jax.Array  # The point of least length that differs only along the flat axes.
     shrunk: jax.Array  # With the parameters that those axes lead toward 0 made far smaller.
     onward: jax.Array  # Further along the line from the run's start.
@@ -64,8 +66,8 @@ class Frame(NamedTuple):
         line, vertex = matmul(jnp.stack([line, vertex]), self.axes.directions.T)
         sides = jax.lax.collapse(self.on_axes(distances), 0, 2)
         on_line = self.x + _LINE.astype(self.x.dtype)[:, None] * line
-        rows = [sides, on_line, self.x + vertex, self.shortest, self.shrunk, self.onward]
-        return self.inside(jnp.vstack(rows))
+        fixed = self.newton, self.shortest, self.shrunk, self.onward
+        return self.inside(jnp.vstack([sides, on_line, self.x + vertex, *fixed]))
 
     def way_down(self, gradients: jax.Array) -> tuple[jax.Array, jax.Array]:
         """From each side's point: Newton's step along the stiffer axes, and what that promises."""
@@ -97,6 +99,8 @@ def frame_at(
     def size_of(directions: jax.Array, units: jax.Array = units) -> jax.Array:
         return 1 / v.nonzero(abs(directions / units[:, None]).max(axis=0))
 
+    stiffness = jnp.where(axes.resolved & (axes.curvatures > 0), axes.curvatures, jnp.inf)
+    newton = x - matmul(axes.directions, matmul(gradient, axes.directions) / stiffness)
     flat = jnp.where(axes.resolved, 0, axes.directions)
     shortest = x - matmul(flat, matmul(axes.scale * x, axes.scale[:, None] * flat))
     vanishes = abs(shortest) < abs(x) / 2
@@ -112,4 +116,4 @@ def frame_at(
     widest = size_of(axes.directions, jnp.maximum(units, jnp.maximum(extent, start == 0)))
     sizes = jnp.where(axes.resolved, widest, size_of(axes.directions))
     onward = x + _ONWARD * (x - start)
-    return Frame(x, value, gradient, bounds, axes, sizes, shortest, shrunk, onward)
+    return Frame(x, value, gradient, bounds, axes, sizes, newton, shortest, shrunk, onward)

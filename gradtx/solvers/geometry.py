@@ -67,7 +67,7 @@ class Geometry:
     squares = False
     is_dense = True
     # For each attempt, as a share of the parameters' length.
-    first_radii: ClassVar[tuple[float, ...]] = 0.1, jnp.inf, 1.0
+    first_radii: ClassVar[tuple[float, ...]] = 0.1, jnp.inf, 0.01
 
     def domain(self, bounds: Any, x: Vector) -> Domain:
         return Domain(bounds, self.eps, v.dtype_of(x))

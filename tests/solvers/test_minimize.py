@@ -190,6 +190,14 @@ def test_new_args_compile_nothing_and_new_closed_over_values_count(compilations)
     assert not compilations
 
 
+def test_an_edited_loss_does_not_compile_the_test_of_convergence_again(compilations):
+    solve = lambda f: gx.minimize(lambda p: f(p - 1).sum(), [0, 3], method=gx.lbfgs())
+    solve(jnp.square)
+    compilations.clear()
+    assert_allclose(solve(jnp.cosh).params, 1, atol=1e-3)
+    assert len(compilations) == 2  # The method's steps, and the loss with its Hessian.
+
+
 def test_objects_that_change_in_place_count():
     frame = pd.DataFrame({"y": [1.0, 3.0], "name": ["a", "b"]})
     box, weights = types.SimpleNamespace(shift=0.0), [1.0, 1.0]

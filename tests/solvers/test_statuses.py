@@ -29,6 +29,8 @@ def test_generated_problems(name):
     [
         pytest.param("peak from far", 2011, id="an earlier attempt ran away"),
         pytest.param("peak from far", 2004, id="the way back to the valley's floor overshoots"),
+        pytest.param("decay from far", 3039, id="rounding hides a valley's curvature"),
+        pytest.param("fit with no minimum", 1009, id="a parameter is far out on its plateau"),
         pytest.param("collinear line", 2046, id="large parameters cancel"),
         pytest.param("quartic bowl", 2033, id="the loss underflows once all digits are right"),
     ],
@@ -197,6 +199,28 @@ def test_a_curved_set_of_minima(x64):
         result = gx.minimize(lambda p: ((p[0] * p[1] - np.array([1, 2, 6])) ** 2).sum(), start)
         assert result.success and result.undetermined.all()
         assert_allclose(result.params.prod(), 3)
+
+
+def test_a_ring_of_minima(x64):
+    for start in np.random.default_rng(11).normal(size=(8, 2)):
+        result = gx.minimize(lambda p: (p @ p) ** 2 - 2 * p @ p, start)
+        assert result.success and result.undetermined.any()
+        assert_allclose(result.value, -1)
+
+
+def test_a_loss_of_the_direction_alone(dtype):
+    target = np.array([0.6, 0.8], dtype)
+    for start in np.random.default_rng(0).normal(size=(8, 2)).astype(dtype):
+        result = gx.minimize(lambda p: 1 - p @ target / jnp.linalg.norm(p), start)
+        assert result.success and result.undetermined.all()
+        assert_allclose(result.params / np.linalg.norm(result.params), target, atol=1e-3)
+
+
+def test_classes_that_are_separable_but_for_a_tie():
+    x, sign = jnp.array([1, 2, 3, 3, 4, 5]), jnp.array([-1, -1, -1, 1, 1, 1])
+    loss = lambda p: jax.nn.softplus(-sign * (p[0] + p[1] * x)).sum()
+    for start in [0, 0], [-300, 100], [-3e3, 1e3]:
+        assert not gx.minimize(loss, start).success
 
 
 def test_a_bounded_loss_is_not_called_unbounded():
