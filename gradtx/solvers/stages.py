@@ -29,7 +29,7 @@ from gradtx.solvers.problem import (
 from gradtx.solvers.program import by_method_alone
 from gradtx.solvers.record import not_begun
 from gradtx.solvers.result import Result
-from gradtx.staging.compiling import HASTY, call_compiled, compiled, partition
+from gradtx.staging.compiling import HASTY, all_concrete, call_compiled, compiled, partition
 
 _magnification = jax.jit(lambda residuals: magnification([residuals]), compiler_options=HASTY)
 
@@ -51,6 +51,8 @@ def in_stages(
     stalled = None
     if not options.begins_with_newton(method, layout.real_size):
         stalled = call_compiled(by_method_alone, call.traced, method, args, options, start)
+        if not all_concrete(stalled):  # The method closes over a traced setting.
+            return None
     like, solve = call_compiled(_start, geometry, options, method is None, (start, stalled))
     oracle = oracle_of(call, geometry, like, solve.bounds)
     if options.squares:
