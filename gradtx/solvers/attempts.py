@@ -185,14 +185,18 @@ def _after_test(
     outcome = conclude(search, geometry.eps, run.first_value - point.value)
     is_doubtful = (outcome.status != CONVERGED) | outcome.undetermined.any()
     # Down a slope with no curvature, the parameters grow until their rounding hides it.
-    has_diverged = v.peak(point.x) > jnp.maximum(v.peak(solve.start), 1) / (100 * geometry.eps)
-    has_diverged &= is_doubtful & (point.value < 0)
+    is_far_out = v.peak(point.x) > jnp.maximum(v.peak(solve.start), 1) / (100 * geometry.eps)
+    has_diverged = is_far_out & is_doubtful & (point.value < 0)
+    # The bold steps of a retry can land where rounding hides all effect of the parameters.
+    is_retry = solve.ending != RUNNING
+    is_stranded = is_retry & is_far_out & is_doubtful & (outcome.status == CONVERGED)
     is_level = abs(v.dot(point.gradient, point.x)) < geometry.eps**0.5 * abs(point.value)
     lacks_digits = geometry.eps * search.frame.length**2 < descent.underflow(point)
     status = convergence.first_that_holds(
         (run.status != RUNNING, run.status),
         (is_faint & lacks_digits, PLATEAU),
         (has_diverged, jnp.where(is_level, PLATEAU, UNBOUNDED)),
+        (is_stranded, PLATEAU),
         ((run.steps >= solve.limit) & (outcome.status != CONVERGED), OUT_OF_STEPS),
         ((solve.tests >= _MOST_TESTS) & (outcome.status == RUNNING), SEARCH_FAILED),
         otherwise=outcome.status,

@@ -158,7 +158,6 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     vertex, depths = _parabolas(distances, rises, sides)
     has_tried_vertex = (search.sides != Side.SEARCHING).all()
     shortens = frame.can_shorten() & (values.shortest <= frame.value + _NEAR * margin)
-    shortens &= ~is_scale_free
     going = is_searching.any() | ((depths.sum() > margin) & ~has_tried_vertex)
     going &= rounds < jnp.where(lowest[0] < frame.value - margin, _ROUNDS_ONCE_LOWER, _MOST_ROUNDS)
     going &= ~shortens & ~search.is_zero

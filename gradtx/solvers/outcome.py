@@ -50,7 +50,8 @@ def _is_plateau(search: Search, decrease: jax.Array) -> jax.Array:
     distances, is_flat = search.distances, search.sides == Side.FLAT
     # A side that stays level for long, and then meets a wall, is flat too.
     is_no_parabola = jnp.maximum(search.secants / 6, _falls(search)) > search.rises
-    is_walled = (distances > 10 * distances[::-1]) & is_no_parabola.any(axis=0)
+    is_lopsided = (distances > 10 * distances[::-1]) & (search.sides[::-1] != Side.BOUNDED)
+    is_walled = is_lopsided & is_no_parabola.any(axis=0)
     should_rise = search.frame.axes.resolved | ((search.rises > search.margin) & ~is_flat).any(
         axis=0
     )

@@ -29,6 +29,7 @@ def test_generated_problems(name):
     [
         pytest.param("peak from far", 2011, id="an earlier attempt ran away"),
         pytest.param("peak from far", 2004, id="the way back to the valley's floor overshoots"),
+        pytest.param("peak from far", 11049, id="a retry lands where the model is constant"),
         pytest.param("decay from far", 3039, id="rounding hides a valley's curvature"),
         pytest.param("fit with no minimum", 1009, id="a parameter is far out on its plateau"),
         pytest.param("collinear line", 2046, id="large parameters cancel"),
@@ -199,6 +200,13 @@ def test_a_curved_set_of_minima(x64):
         result = gx.minimize(lambda p: ((p[0] * p[1] - np.array([1, 2, 6])) ** 2).sum(), start)
         assert result.success and result.undetermined.all()
         assert_allclose(result.params.prod(), 3)
+
+
+def test_a_minimum_within_the_noise_of_a_bound(x64):
+    for gap in 1e-9, 1e-10, 1e-11:
+        loss = lambda p, gap: 166 + ((p - gap) ** 2).sum()
+        result = gx.minimize(loss, [3 * gap, 1], args=(gap,), bounds=(0, 10))
+        assert result.success and result.value == 166
 
 
 def test_a_ring_of_minima(x64):
