@@ -77,8 +77,9 @@ def _is_stuck(search: Search, decrease: jax.Array) -> jax.Array:
     is_cliff = (search.rises > 1e3 * margin).any(axis=0)
     rises_on_both = (search.sides == Side.RISES).all(axis=0)
     is_kink = rises_on_both & is_straight & (resolved | is_tilted | is_cliff)
-    # An axis with no curvature to speak of may keep its slope for as long as the parameters are.
-    still_falls = abs(slopes) * jnp.where(resolved, distances.max(axis=0), frame.sizes) > margin
+    # With no curvature to speak of, a slope may last while the parameters change by half.
+    lasts = jnp.where(resolved, distances.max(axis=0), frame.sizes / 2)
+    still_falls = abs(slopes) * lasts > margin
     leads_down = still_falls | (resolved & (slopes / curvatures * slopes / 2 > margin))
     is_unexplored = on_some_side(Side.SEARCHING) | (on_some_side(Side.CURVES_AWAY) & leads_down)
     # An inner solver's tolerance leaves a gradient a little off. One that is far off is wrong.
