@@ -146,7 +146,11 @@ def _begin_test(geometry: Geometry, solve: Solve, stalled: Descent) -> Search:
     if not geometry.is_dense:  # Its samples have no curvature to tell this part from.
         rounding += (geometry.eps * norm([axes.scale * x])) ** 2
     search = convergence.begin(frame, rounding, geometry.eps, geometry.squares)
-    return search._replace(going=search.going & (stalled.run.status == RUNNING))
+    # A run that is out of steps while the model still promises much has nothing to prove.
+    promised = (gradient * (x - frame.newton)).sum() / 2
+    is_midway = promised > 1e-3 * abs(point.value) + 1e3 * search.margin
+    is_cut_short = is_midway & (stalled.run.steps >= solve.limit)
+    return search._replace(going=search.going & (stalled.run.status == RUNNING) & ~is_cut_short)
 
 
 def _noise_at_zero(eps: float, scale: jax.Array, extent: jax.Array) -> jax.Array:

@@ -209,6 +209,11 @@ def test_a_minimum_within_the_noise_of_a_bound(x64):
         assert result.success and result.value == 166
 
 
+def test_a_run_that_is_cut_short_is_not_probed():
+    result = gx.minimize(gx.problems.rosenbrock(), [-1.2, 1], max_steps=2)
+    assert result.status == "out of steps" and result.evaluations < 12
+
+
 def test_a_ring_of_minima(x64):
     for start in np.random.default_rng(11).normal(size=(8, 2)):
         result = gx.minimize(lambda p: (p @ p) ** 2 - 2 * p @ p, start)
