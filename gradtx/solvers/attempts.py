@@ -206,7 +206,7 @@ def _after_test(
         otherwise=outcome.status,
     )
 
-    # Success is claimed for the point that was tested, even if noise has made another look lower.
+    # Success is claimed for the minimum that was tested, even if noise makes another look lower.
     place, value, gradient = outcome.minimum
     minimum = Point(v.unravel(place, point.x), value, v.unravel(gradient, point.x))
     end, is_decided = v.select(status == CONVERGED, minimum, run.best), status != RUNNING
