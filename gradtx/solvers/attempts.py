@@ -22,7 +22,7 @@ from gradtx.solvers.descent import Descent
 from gradtx.solvers.frame import frame_at
 from gradtx.solvers.geometry import FEW_PARAMETERS, Geometry
 from gradtx.solvers.magnification import next_gain, with_gain
-from gradtx.solvers.outcome import conclude
+from gradtx.solvers.outcome import Outcome, conclude
 from gradtx.solvers.record import Run
 from gradtx.solvers.result import (
     CONVERGED,
@@ -169,7 +169,10 @@ def _is_faint(geometry: Geometry, solve: Solve, stalled: Descent) -> jax.Array:
 
 def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search) -> Solve:
     is_faint = _is_faint(geometry, solve, stalled)
-    concluded = _after_test(geometry, solve, stalled, search, is_faint)
+    outcome = conclude(search, geometry.eps, stalled.run.first_value - stalled.here.point.value)
+    status = _status(geometry, solve, stalled, search, outcome, is_faint)
+    concluded = _with_best_end(solve, stalled, search, outcome, status)
+    concluded = _with_next_descent(geometry, concluded, search, outcome, status)
     if not geometry.squares:
         return concluded
     gain = next_gain(stalled.run.magnification)
@@ -182,30 +185,39 @@ def _conclude(geometry: Geometry, solve: Solve, stalled: Descent, search: Search
     return v.select(is_faint & (gain > 1), magnified, concluded)
 
 
-def _after_test(
-    geometry: Geometry, solve: Solve, stalled: Descent, search: Search, is_faint: jax.Array
-) -> Solve:
+def _status(
+    geometry: Geometry,
+    solve: Solve,
+    stalled: Descent,
+    search: Search,
+    outcome: Outcome,
+    is_faint: jax.Array,
+) -> jax.Array:
+    """The test's own status, unless the run's course overrules it."""
     run, point = stalled.run, stalled.here.point
-    outcome = conclude(search, geometry.eps, run.first_value - point.value)
-    is_doubtful = (outcome.status != CONVERGED) | outcome.undetermined.any()
     # Down a slope with no curvature, the parameters grow until their rounding hides it.
     is_far_out = v.peak(point.x) > jnp.maximum(v.peak(solve.start), 1) / (100 * geometry.eps)
-    has_diverged = is_far_out & is_doubtful & (point.value < 0)
+    is_lost = is_far_out & outcome.is_doubtful
     # The bold steps of a retry can land where rounding hides all effect of the parameters.
-    is_retry = solve.ending != RUNNING
-    is_stranded = is_retry & is_far_out & is_doubtful & (outcome.status == CONVERGED)
+    is_stranded = is_lost & (solve.ending != RUNNING) & (outcome.status == CONVERGED)
     is_level = abs(v.dot(point.gradient, point.x)) < geometry.eps**0.5 * abs(point.value)
     lacks_digits = geometry.eps * search.frame.length**2 < descent.underflow(point)
-    status = convergence.first_that_holds(
+    return convergence.first_that_holds(
         (run.status != RUNNING, run.status),
         (is_faint & lacks_digits, PLATEAU),
-        (has_diverged, jnp.where(is_level, PLATEAU, UNBOUNDED)),
+        (is_lost & (point.value < 0), jnp.where(is_level, PLATEAU, UNBOUNDED)),
         (is_stranded, PLATEAU),
         ((run.steps >= solve.limit) & (outcome.status != CONVERGED), OUT_OF_STEPS),
         ((solve.tests >= _MOST_TESTS) & (outcome.status == RUNNING), SEARCH_FAILED),
         otherwise=outcome.status,
     )
 
+
+def _with_best_end(
+    solve: Solve, stalled: Descent, search: Search, outcome: Outcome, status: jax.Array
+) -> Solve:
+    """This attempt's end replaces an earlier one if it is lower, or level with an unsure one."""
+    run, point = stalled.run, stalled.here.point
     # Success is claimed for the minimum that was tested, even if noise makes another look lower.
     place, value, gradient = outcome.minimum
     minimum = Point(v.unravel(place, point.x), value, v.unravel(gradient, point.x))
@@ -215,21 +227,30 @@ def _after_test(
     is_firm = (solve.ending == CONVERGED) | (solve.ending == PLATEAU)
     counts = is_decided & ((solve.ending == RUNNING) | is_lower | (is_no_higher & ~is_firm))
     end, ending = v.select(counts, (end, status), (solve.end, solve.ending))
-    again = is_decided & (status != UNBOUNDED) & is_doubtful & ~search.is_zero
-    again &= solve.attempt + 1 < len(geometry.first_radii)
-    again &= run.steps < solve.max_steps - _FEWEST_STEPS
-    resumes = is_decided & ~again & (ending == OUT_OF_STEPS) & (run.steps < solve.max_steps)
-    going, attempt = ~is_decided | again | resumes, solve.attempt + again
-    x = v.select(resumes, end.x, v.unravel(outcome.x, point.x))
-    limit = jnp.where(resumes, solve.max_steps, solve.limit)
     run = run._replace(
         best=v.select(is_decided, end, run.best),
         undetermined=v.select(counts, v.unravel(outcome.undetermined, point.x), run.undetermined),
-        extent=v.select(again, v.each(jnp.abs, solve.start), run.extent),
         evaluations=run.evaluations + search.rounds * len(search.points),
-        status=jnp.where(going, RUNNING, ending),
     )
-    radii = jnp.asarray(geometry.first_radii, solve.radius.dtype)
+    return solve._replace(run=run, end=end, ending=ending)
+
+
+def _with_next_descent(
+    geometry: Geometry, solve: Solve, search: Search, outcome: Outcome, status: jax.Array
+) -> Solve:
+    """From the lower point that the test found, or from the start, or from the best end."""
+    run, radii = solve.run, jnp.asarray(geometry.first_radii, solve.radius.dtype)
+    is_decided = status != RUNNING
+    has_room = (solve.attempt + 1 < len(radii)) & (run.steps < solve.max_steps - _FEWEST_STEPS)
+    again = is_decided & (status != UNBOUNDED) & outcome.is_doubtful & ~search.is_zero & has_room
+    resumes = is_decided & ~again & (solve.ending == OUT_OF_STEPS) & (run.steps < solve.max_steps)
+    going, attempt = ~is_decided | again | resumes, solve.attempt + again
+    x = v.select(resumes, solve.end.x, v.unravel(outcome.x, solve.x))
+    limit = jnp.where(resumes, solve.max_steps, solve.limit)
+    run = run._replace(
+        extent=v.select(again, v.each(jnp.abs, solve.start), run.extent),
+        status=jnp.where(going, RUNNING, solve.ending),
+    )
     return solve._replace(
         run=run,
         x=v.select(again, solve.start, x),
@@ -238,7 +259,6 @@ def _after_test(
         is_round=again & (attempt == len(radii) - 1),
         attempt=attempt,
         tests=jnp.where(again, 0, solve.tests + 1),
-        end=end,
-        ending=jnp.where(resumes, RUNNING, ending),
+        ending=jnp.where(resumes, RUNNING, solve.ending),
         going=going,
     )

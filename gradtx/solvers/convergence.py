@@ -110,7 +110,7 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
     gradients = Probes.of(jnp.where(is_lower, floors.gradients, straight.gradients))
     rises = values.sides - frame.value
     secants = (gradients.sides * (points.sides - frame.x)).sum(axis=-1)
-    best = all_values[:-4].argmin()
+    best = Probes.searched(all_values).argmin()
     found = all_values[best], all_points[best]
     lowest = v.select(found[0] < search.lowest[0], found, search.lowest)
 

@@ -30,8 +30,15 @@ class Probes(NamedTuple):
 
     @classmethod
     def of(cls, rows: jax.Array) -> "Probes":
-        sides, line = jnp.split(rows[:-5], [len(rows) - 5 - len(_LINE)])
-        return cls(sides.reshape(2, -1, *rows.shape[1:]), line, *rows[-5:])
+        searched = cls.searched(rows)
+        sides, line = jnp.split(searched[:-1], [len(searched) - 1 - len(_LINE)])
+        sides = sides.reshape(2, -1, *rows.shape[1:])
+        return cls(sides, line, searched[-1], *rows[len(searched) :])
+
+    @classmethod
+    def searched(cls, rows: jax.Array) -> jax.Array:
+        """The rows that change from round to round. The others are the frame's own points."""
+        return rows[: -sum(name in Frame._fields for name in cls._fields)]
 
 
 class Frame(NamedTuple):

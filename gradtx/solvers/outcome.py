@@ -17,6 +17,10 @@ class Outcome(NamedTuple):
     undetermined: jax.Array
     minimum: Evaluated  # If the status is CONVERGED.
 
+    @property
+    def is_doubtful(self) -> jax.Array:
+        return (self.status != CONVERGED) | self.undetermined.any()
+
 
 def conclude(search: Search, eps: float, decrease: jax.Array) -> Outcome:
     """`decrease` is how far the loss has come down since the start."""
