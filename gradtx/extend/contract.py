@@ -106,9 +106,8 @@ class _Checks:
 
     def range(self) -> None:
         params, state = self._run(_start(), 1, 1e30)
-        is_finite = _is_finite(params, state) and _infinities(state) <= _infinities(
-            self._run(_start(), 0)[1]
-        )
+        new_infinities = _infinities(state) - _infinities(self._run(_start(), 0)[1])
+        is_finite = _is_finite(params, state) and not new_infinities
         _require(is_finite, "a gradient of 1e30 overflowed: keep roots rather than squares")
 
     def nan(self) -> None:

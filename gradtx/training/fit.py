@@ -19,11 +19,7 @@ from gradtx.second_order.search import has_search, with_record
 from gradtx.settings import COUNT, Interval, Tree
 from gradtx.staging.compiling import call_compiled
 from gradtx.training.batching import Batching, Stream, batching, held_out_arrays, is_stream
-from gradtx.training.loop import (
-    LoopState,
-    begin,
-    check_noise,
-)
+from gradtx.training.loop import LoopState, begin, check_noise
 from gradtx.training.losses import Loss, Metrics
 from gradtx.training.models import merged, model_of
 from gradtx.training.result import Fit, FitHistory, continued

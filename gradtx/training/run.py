@@ -12,13 +12,7 @@ import numpy as np
 from gradtx.arrays.numerics import all_finite
 from gradtx.first_order.iterates import eval_params
 from gradtx.staging.compiling import call_compiled, compiled
-from gradtx.training.loop import (
-    Log,
-    LoopOptions,
-    LoopState,
-    Trainer,
-    was_diverging,
-)
+from gradtx.training.loop import Log, LoopOptions, LoopState, Trainer, was_diverging
 from gradtx.training.losses import Loss
 from gradtx.training.result import Fit, FitHistory, Status, extended
 from gradtx.training.saving import Checkpoints
