@@ -159,9 +159,9 @@ class LimitedMemory(QuasiNewton):
         diagonal = jnp.where(here, sy, jnp.where(others, old["sy"], 0))
 
         sg, yg = jnp.where(diagonal[:, None] > 0, projections, 0).T
-        a, gamma = matmul(inverse, sg), memory["scale"]
-        b = matmul(diagonal * a + gamma * (matmul(gram, a) - yg), inverse)
-        weights = memory["boost"] * jnp.stack([b, -gamma * a], axis=1).ravel()
+        alphas, gamma = matmul(inverse, sg), memory["scale"]
+        on_s = matmul(diagonal * alphas + gamma * (matmul(gram, alphas) - yg), inverse)
+        weights = memory["boost"] * jnp.stack([on_s, -gamma * alphas], axis=1).ravel()
         gamma = memory["boost"] * gamma
 
         return v.add_scaled(v.scaled(gamma, vector), 1, v.expand(weights, pairs)), memory | {

@@ -31,6 +31,7 @@ from gradtx.solvers.result import (
     RUNNING,
     SEARCH_FAILED,
     UNBOUNDED,
+    first_that_holds,
 )
 
 _MOST_TESTS = 30  # In one attempt.
@@ -202,7 +203,7 @@ def _status(
     is_stranded = is_lost & (solve.ending != RUNNING) & (outcome.status == CONVERGED)
     is_level = abs(v.dot(point.gradient, point.x)) < geometry.eps**0.5 * abs(point.value)
     lacks_digits = geometry.eps * search.frame.length**2 < descent.underflow(point)
-    return convergence.first_that_holds(
+    return first_that_holds(
         (run.status != RUNNING, run.status),
         (is_faint & lacks_digits, PLATEAU),
         (is_lost & (point.value < 0), jnp.where(is_level, PLATEAU, UNBOUNDED)),

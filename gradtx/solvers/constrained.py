@@ -12,7 +12,6 @@ from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import Space, Vector
 from gradtx.second_order.objective import Domain, Point
 from gradtx.settings import Leaves, Tree
-from gradtx.solvers.convergence import first_that_holds
 from gradtx.solvers.drivers import composite, descend_from
 from gradtx.solvers.geometry import DENSE_HESSIAN
 from gradtx.solvers.implicit import Change, Inputs, Moves, of_stationary_point
@@ -26,6 +25,7 @@ from gradtx.solvers.result import (
     PLATEAU,
     RUNNING,
     UNBOUNDED,
+    first_that_holds,
 )
 from gradtx.solvers.tolerance import changes, tolerances, typical_change
 from gradtx.staging.compiling import call_compiled

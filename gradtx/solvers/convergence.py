@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from gradtx.linalg import vectors as v
 from gradtx.solvers import noise
 from gradtx.solvers.frame import Frame, Probes
+from gradtx.solvers.result import first_that_holds
 
 _CLEAR = 8  # A change stands clear of the noise at so many times that, which is the margin.
 _AIM, _NEAR = 6, 96  # The search aims at a rise of so many margins, and accepts up to so many.
@@ -99,37 +100,62 @@ def on_valley_floors(search: Search, gradients: jax.Array) -> tuple[jax.Array, j
     return search.frame.inside(points), matters.any() & search.going
 
 
-def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
-    """Take in one round, as it was evaluated before and after `on_valley_floors`."""
-    frame, distances = search.frame, search.distances
-    is_lower = (floors.values < straight.values)[:, None]
+class _Round(NamedTuple):
+    """Each probe where it was lower: straight out along its axis, or on the valley's floor."""
+
+    points: Probes
+    values: Probes
+    gradients: Probes
+    rises: jax.Array
+    secants: jax.Array
+    lowest: tuple[jax.Array, jax.Array]  # Of all rounds so far.
+
+
+def _round(search: Search, straight: Evaluated, floors: Evaluated) -> _Round:
+    frame, is_lower = search.frame, (floors.values < straight.values)[:, None]
     all_points = jnp.where(is_lower, floors.points, straight.points)
     all_values = jnp.fmin(floors.values, straight.values)
     all_values = jnp.where(jnp.isfinite(all_values), all_values, jnp.inf)
     points, values = Probes.of(all_points), Probes.of(all_values)
     gradients = Probes.of(jnp.where(is_lower, floors.gradients, straight.gradients))
-    rises = values.sides - frame.value
     secants = (gradients.sides * (points.sides - frame.x)).sum(axis=-1)
     best = Probes.searched(all_values).argmin()
     found = all_values[best], all_points[best]
     lowest = v.select(found[0] < search.lowest[0], found, search.lowest)
+    return _Round(points, values, gradients, values.sides - frame.value, secants, lowest)
 
-    line_noise = noise.along_line(points.line, values.line, gradients.line)
+
+def _is_near(search: Search, rises: jax.Array, margin: jax.Array) -> jax.Array:
+    """Whether no much shorter distance is left to try."""
+    return (search.distances <= 2.01 * search.below) | (rises <= _NEAR * margin)
+
+
+def _margin(search: Search, seen: _Round) -> jax.Array:
+    """Raised by any noise that this round shows."""
+    frame, values = search.frame, seen.values
+    line_noise = noise.along_line(seen.points.line, values.line, seen.gradients.line)
     # The first vertex is the point itself, whose value another compilation may round otherwise.
     is_first = (search.rounds == 0) & jnp.isfinite(values.vertex)
     mismatch = jnp.where(is_first, abs(values.vertex - frame.value), 0)
     margin = jnp.maximum(search.margin, _CLEAR * jnp.maximum(line_noise, mismatch))
-    is_tight = distances <= 2.01 * search.below
     # A stair that leads down is taken. It must not pass for noise, as a real slope could.
-    is_near = (is_tight | (rises <= _NEAR * margin)) & (lowest[0] >= frame.value - margin)
-    stair = noise.of_stairs(distances, rises, secants, is_near & frame.axes.resolved)
-    margin = jnp.maximum(margin, _CLEAR * stair)
+    is_lowest = seen.lowest[0] >= frame.value - margin
+    counts = _is_near(search, seen.rises, margin) & is_lowest & frame.axes.resolved
+    stair = noise.of_stairs(search.distances, seen.rises, seen.secants, counts)
+    return jnp.maximum(margin, _CLEAR * stair)
+
+
+def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
+    """Take in one round, as it was evaluated before and after `on_valley_floors`."""
+    frame, distances, seen = search.frame, search.distances, _round(search, straight, floors)
+    points, values, gradients, rises, secants, lowest = seen
+    margin = _margin(search, seen)
     reach = _reach(frame, margin)
 
     # A point that is further out has more rounding. Only along a level axis does that tell.
     outward = jnp.where(frame.axes.resolved, 1, 1 + jnp.minimum(distances / reach, 1))
     has_risen = rises > outward**2 * margin
-    is_settled = has_risen & (is_tight | (rises <= _NEAR * margin))
+    is_settled = has_risen & _is_near(search, rises, margin)
     # Whether the way back to the valley's floor helped or overshot, a rise off it proves nothing.
     has_moved = Probes.of(abs(straight.values - floors.values)).sides > rises
     curves_away = has_moved & (frame.way_down(gradients.sides)[1] > rises / 2)
@@ -180,16 +206,6 @@ def advance(search: Search, straight: Evaluated, floors: Evaluated) -> Search:
         rounds=rounds,
         going=going,
     )
-
-
-def first_that_holds(
-    *cases: tuple[jax.Array, int | jax.Array], otherwise: int | jax.Array
-) -> jax.Array:
-    """`jnp.select` for codes, with each beside its condition."""
-    chosen = jnp.int32(otherwise)
-    for holds, code in reversed(cases):
-        chosen = jnp.where(holds, jnp.int32(code), chosen)
-    return chosen
 
 
 def _next_distances(

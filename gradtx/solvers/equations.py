@@ -20,7 +20,6 @@ from gradtx.linalg.vectors import Space, Vector
 from gradtx.second_order.anderson import anderson_acceleration
 from gradtx.second_order.objective import Domain
 from gradtx.settings import Tree
-from gradtx.solvers.convergence import first_that_holds
 from gradtx.solvers.drivers import composite, descend_from, drive
 from gradtx.solvers.geometry import DENSE_JACOBIAN, half_sum_of_squares
 from gradtx.solvers.implicit import Change, Inputs, Moves
@@ -35,6 +34,7 @@ from gradtx.solvers.result import (
     PLATEAU,
     RUNNING,
     Result,
+    first_that_holds,
 )
 from gradtx.solvers.tolerance import changes, sizes_at, tolerances, typical_change
 from gradtx.staging.compiling import call_compiled

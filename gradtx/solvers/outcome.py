@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from gradtx.linalg import vectors as v
 from gradtx.linalg.vectors import matmul
-from gradtx.solvers.convergence import Evaluated, Search, Side, first_that_holds
-from gradtx.solvers.result import CONVERGED, PLATEAU, RUNNING, SEARCH_FAILED
+from gradtx.solvers.convergence import Evaluated, Search, Side
+from gradtx.solvers.result import CONVERGED, PLATEAU, RUNNING, SEARCH_FAILED, first_that_holds
 
 
 class Outcome(NamedTuple):

@@ -4,6 +4,7 @@ import collections
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gradtx.arrays.label import Label
@@ -25,6 +26,16 @@ STATUSES = (
 CONVERGED, OUT_OF_STEPS, NOT_FINITE, UNBOUNDED, SEARCH_FAILED, BAD_BOUNDS, PLATEAU = range(7)
 INFEASIBLE, NO_ROOT = 7, 8
 RUNNING = -1
+
+
+def first_that_holds(
+    *cases: tuple[jax.Array, int | jax.Array], otherwise: int | jax.Array
+) -> jax.Array:
+    """`jnp.select` for codes, with each beside its condition."""
+    chosen = jnp.int32(otherwise)
+    for holds, code in reversed(cases):
+        chosen = jnp.where(holds, jnp.int32(code), chosen)
+    return chosen
 
 
 class History(NamedTuple):

@@ -102,9 +102,7 @@ def sweep(
 
     start = (lambda key: prepare(params(key))) if makes_params else prepare(params)
     shared = source.data, evaluated, np.int32(source.steps)
-    if memory is None:
-        device = jax.local_devices()[0].memory_stats() or {}
-        memory = device["bytes_limit"] // 2 if "bytes_limit" in device else _HOST_MEMORY
+    memory = _default_memory() if memory is None else memory
 
     factories = _named(optimizers)
     grids = {name: _grid_for(name, factory, grid, factories) for name, factory in factories.items()}
@@ -118,16 +116,9 @@ def sweep(
         columns = {key: np.repeat([float(p[key]) for p, _ in group], seeds) for key in varied}
         runs = columns, np.tile(np.arange(seeds, dtype="u4"), len(group))
         call = start, functools.partial(factory, **fixed) if fixed else factory, memory, seeds
-        compute = lambda: call_compiled(_run_all, *call, (runs, shared))
-        if checkpoint is not None:
-            program, like = jax.make_jaxpr(functools.partial(_run_all, *call), return_shape=True)(
-                (runs, shared)
-            )
-            arrays = [jnp.asarray(x) for x in (*program.consts, *jax.tree.leaves((runs, shared)))]
-            identity = re.sub(r"0x\w+", "", str(program)) + summary(arrays) + repr(columns)
-            compute = functools.partial(computed_once, checkpoint, identity, like, compute)
+        outcomes = _run_or_recall(call, (runs, shared), checkpoint)
         by_point = jax.tree.map(
-            lambda x: np.asarray(x).reshape(len(group), seeds, *x.shape[1:]), compute()
+            lambda x: np.asarray(x).reshape(len(group), seeds, *x.shape[1:]), outcomes
         )
         return [jax.tree.map(operator.itemgetter(at), by_point) for at in range(len(group))]
 
@@ -146,6 +137,11 @@ def sweep(
             if callback:
                 callback(trials[-1])
     return Sweep(trials, grids, "training loss" if held_out is None else "held-out loss")
+
+
+def _default_memory() -> int:
+    device = jax.local_devices()[0].memory_stats() or {}
+    return device["bytes_limit"] // 2 if "bytes_limit" in device else _HOST_MEMORY
 
 
 def _named(optimizers: Any) -> dict[str, Callable]:
@@ -193,6 +189,18 @@ def _groups(factory: Callable, grid: dict[str, list]) -> list[tuple[tuple, list[
         fixed = tuple((key, point[key]) for key in static)
         groups.setdefault(fixed, []).append((point, factory(**point)))
     return list(groups.items())
+
+
+def _run_or_recall(call: tuple, data: tuple, checkpoint: Folder | None) -> tuple:
+    """`_run_all(*call, data)`, unless the folder has the result of that program on those data."""
+    compute = lambda: call_compiled(_run_all, *call, data)
+    if checkpoint is None:
+        return compute()
+    program, like = jax.make_jaxpr(functools.partial(_run_all, *call), return_shape=True)(data)
+    arrays = [jnp.asarray(x) for x in (*program.consts, *jax.tree.leaves(data))]
+    settings = data[0][0]
+    identity = re.sub(r"0x\w+", "", str(program)) + summary(arrays) + repr(settings)
+    return computed_once(checkpoint, identity, like, compute)
 
 
 def _run_all(start: Any, factory: Callable, memory: int, seeds: int, data: tuple) -> tuple:
