@@ -13,6 +13,7 @@ from gradtx.solvers.geometry import Axes
 
 _SIGNS = np.array([[1], [-1]])
 _LINE = np.linspace(0.5, 1, 8)  # Where the noise is measured: away from a kink at the point itself.
+_FIXED_PROBES = 4  # The last fields of `Probes`, from `newton` on.
 _SHRINKAGE = 2.0**-10  # A power of two changes no rounding.
 _ONWARD = 0.73  # Of the way that the run has come. A round share could land on a twin minimum.
 
@@ -35,10 +36,10 @@ class Probes(NamedTuple):
         sides = sides.reshape(2, -1, *rows.shape[1:])
         return cls(sides, line, searched[-1], *rows[len(searched) :])
 
-    @classmethod
-    def searched(cls, rows: jax.Array) -> jax.Array:
+    @staticmethod
+    def searched(rows: jax.Array) -> jax.Array:
         """The rows that change from round to round. The others are the frame's own points."""
-        return rows[: -sum(name in Frame._fields for name in cls._fields)]
+        return rows[:-_FIXED_PROBES]
 
 
 class Frame(NamedTuple):
