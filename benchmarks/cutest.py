@@ -33,17 +33,21 @@ def run_problem(problem, bounded, names, checker, rng):
     moved = start * (1 + 0.03 * rng.normal(size=start.shape))
     extra = {"bounds": tuple(np.asarray(b, float) for b in problem.bounds)} if bounded else {}
     solvers = {name: SOLVERS[name](loss, **extra) for name in {*names, checker}}
-    results = {}
-    for name in names:
-        ends = []
-        times = [seconds(lambda: ends.append(solvers[name](x)) or ends) for x in (moved, start)]  # noqa: B023
-        values = [np.nan_to_num(float(loss(point)), nan=np.inf) for point, _ in ends[::-1]]
-        (point, success), value = ends[1], values[0]
+    ends, results = {name: [] for name in names}, {}
+
+    def timed(name, x):
+        return seconds(lambda: ends[name].append(solvers[name](x)) or ends[name])
+
+    # Before any check, which would compile the checker.
+    times = {name: [timed(name, x) for x in (moved, start)] for name in names}
+    for name, (first, warm) in times.items():
+        values = [np.nan_to_num(float(loss(point)), nan=np.inf) for point, _ in ends[name][::-1]]
+        (point, success), value = ends[name][1], values[0]
         false = bool(
             success
             and (np.isinf(value) or loss(solvers[checker](point)[0]) < value - margin(value))
         )
-        results[name] = {"first": times[0], "time": times[1], "values": values, "false": false}
+        results[name] = {"first": first, "time": warm, "values": values, "false": false}
     quick = [name for name in names if results[name]["time"] < 0.05]
     runs = {name: lambda name=name: solvers[name](start) for name in quick}
     for name, time in race(runs, rounds=3, turn=0.005).items():

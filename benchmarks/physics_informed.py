@@ -33,9 +33,11 @@ if __name__ == "__main__":
     print_machine()
     peer = jax.jit(optax_run)
     table("Evaluations and warm time", "seed", "target loss", "optax.lbfgs", "bfgs()", "plain BFGS")
-    for seed in range(3):
+    counts = []
+    for seed in range(12):
         params = initial_params(seed)
         target, evaluations = peer(params)
+        counts.append(evaluations)
         cells = [f"{evaluations}, {duration(seconds(lambda params=params: peer(params)))}"]
         for method in gradtx.bfgs(), gradtx.bfgs(self_scaled=False):
             values = gradtx.minimize(loss, params, method=method, history=True).history.value
@@ -43,7 +45,8 @@ if __name__ == "__main__":
             run = lambda p=params, m=method, n=steps: gradtx.minimize(
                 loss, p, method=m, max_steps=n
             )
-            cells.append(
-                f"{run().evaluations}, {duration(seconds(run))}" if steps else "not reached"
-            )
+            counts.append(run().evaluations if steps else np.inf)
+            cells.append(f"{counts[-1]}, {duration(seconds(run))}" if steps else "not reached")
         row(seed, f"{target:.1e}", *cells)
+    for name, summary in ("least", np.min), ("median", np.median), ("most", np.max):
+        row(name, "", *summary(np.reshape(counts, (-1, 3)), axis=0))
