@@ -179,6 +179,7 @@ def test_factors_and_history_work_in_bfloat16(tx):
     assert loss(descend(loss, gx.in_bfloat16(tx), start, 200)) < 1e-3 * loss(start)
 
 
+@pytest.mark.slow
 def test_bfloat16_adam_reaches_float32s_loss_within_the_spread_of_seeds():
     x, y = load_digits(return_X_y=True)
     start = lambda key: {"a": jax.random.normal(key, (64, 32)) / 8, "b": jnp.zeros((32, 10))}

@@ -183,6 +183,7 @@ def test_bad_losses_raise_and_under_tracing_fail():
     assert jax.vmap(lambda p: curvature.classify(loss, p))(points).kind[1] == "unresolved"
 
 
+@pytest.mark.slow
 def test_tracking_passes_through_and_follows_the_sharpness():
     (fun, params, x, y), _ = network()
     loss, tx = lambda p: fun(p, x, y), gx.chain(gx.track_sharpness(10), gx.adam(0.02))

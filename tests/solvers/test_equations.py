@@ -47,6 +47,7 @@ def test_a_small_residual_is_no_root(fun):
     assert gradtx.root(fun, jnp.float32(2)).status in ("no root", "plateau", "out of steps")
 
 
+@pytest.mark.slow
 def test_a_minimum_far_from_the_origin_is_no_root():
     assert gradtx.root(lambda x: jnp.sin(x) + 1.001, 1e4).status == "no root"
 

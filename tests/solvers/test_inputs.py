@@ -112,6 +112,7 @@ def test_a_pandas_column_in_a_closure_gets_a_hint():
         gx.least_squares(lambda p: p * column - 1, [0, 0])
 
 
+@pytest.mark.slow
 def test_bounds_on_some_keys():
     loss = lambda p: (p["a"] + 1) ** 2 + (p["b"] + 1) ** 2
     result = gx.minimize(loss, {"a": 1.0, "b": 1.0}, bounds=({"a": 0}, None))

@@ -29,6 +29,7 @@ def test_leaves_a_start_where_the_jacobian_vanishes():
     assert_allclose(abs(result.params), [2, 1], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_large_jacobian_is_never_formed():
     target = jnp.linspace(1, 2, 100_000)
     residuals = lambda p: (p**3 - target**3, jnp.diff(p - target))
@@ -57,6 +58,7 @@ def test_bounds_agree_with_scipy_and_are_never_crossed(method, x64):
     assert ((lower <= np.array(seen)) & (np.array(seen) <= upper)).all()
 
 
+@pytest.mark.slow
 def test_bad_bounds_name_the_leaf_and_under_tracing_fail():
     loss, start = lambda p: p["a"] ** 2 + (p["b"] ** 2).sum(), {"a": 1, "b": [1, 1]}
     for lower in 3, np.nan:
@@ -86,6 +88,7 @@ def test_derivative_of_a_ridge_solution(n, x64):
     assert_allclose(ours, theirs, 1e-6, 1e-10)
 
 
+@pytest.mark.slow
 def test_derivatives_at_bounds_and_of_the_loss():
     def solve(centre, upper):
         residuals = lambda p: jnp.array([p[0] - centre, p[1] - p[0]])
@@ -99,6 +102,7 @@ def test_derivatives_at_bounds_and_of_the_loss():
     assert_allclose(by_bound, [[0, 0, 0], [1, 1, -2]], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_failed_or_singular_solve_has_no_derivative():
     valley = lambda c: gx.minimize(lambda p: (p.sum() - c) ** 2, [0, 0]).params[0]
     cut_short = lambda c: gx.minimize(lambda x: jnp.cosh(x - c), 9, max_steps=1).params

@@ -230,6 +230,7 @@ def test_under_jit_and_vmap():
     assert_allclose(result.params[:2], 1, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_aux_history_progress_and_evaluation_count(capsys):
     calls = []
 

@@ -113,6 +113,7 @@ def test_steps_by_hand_on_separable_classes_stay_finite(tx):
     assert loss(params) < 1e-30
 
 
+@pytest.mark.slow
 def test_a_shallow_saddle_among_many_parameters():
     loss = lambda x: (jnp.diff(x, prepend=0, append=0) ** 2).sum() - 1e-3 * x @ x + (x**4).sum()
     result = gx.minimize(loss, np.zeros(501))
@@ -202,6 +203,7 @@ def test_a_curved_set_of_minima(x64):
         assert_allclose(result.params.prod(), 3)
 
 
+@pytest.mark.slow
 def test_a_minimum_within_the_noise_of_a_bound(x64):
     for gap in 1e-9, 1e-10, 1e-11:
         loss = lambda p, gap: 166 + ((p - gap) ** 2).sum()
@@ -236,6 +238,7 @@ def test_classes_that_are_separable_but_for_a_tie():
         assert not gx.minimize(loss, start).success
 
 
+@pytest.mark.slow
 def test_a_bounded_loss_is_not_called_unbounded():
     def energy(p):
         squares = ((p - jnp.roll(p, 1, axis=0)) ** 2).sum(axis=1)

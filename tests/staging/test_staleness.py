@@ -256,6 +256,7 @@ def test_every_function_in_an_optimizer_is_seen(name):
         assert gx.fit(jnp.sum, one, (), tx, **QUIET).params == 1 - rate
 
 
+@pytest.mark.slow
 def test_a_sweeps_factory_and_a_solvers_method_are_seen():
     read, write = slot()
     factory, method = lambda rate: gx.sgd(rate * read()), gx.sgd(lambda t: read() / 8)
