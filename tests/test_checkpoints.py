@@ -168,6 +168,7 @@ def test_bfloat16_buffers_do_not_stall():
     assert (state["mean"].dtype, state["rms"].dtype) == (jnp.bfloat16, jnp.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx", [gx.soap(FADING), gx.shampoo(FADING), gx.kl_shampoo(FADING), gx.lbfgs()], ids=repr
 )

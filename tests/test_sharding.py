@@ -111,6 +111,7 @@ def test_cutting_a_leaf_into_blocks_gathers_nothing(mesh):
     assert all(np.prod(list(map(int, shape.split(",")))) < 256 for shape in gathered)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [gx.soap, gx.shampoo, gx.kl_shampoo])
 def test_factors_never_travel(method, mesh):
     tx = method(0.01, matrices=gx.Matrix(max_size=64))
@@ -156,6 +157,7 @@ def test_data_parallel_under_shard_map(tx, mesh):
     chex.assert_trees_all_close(*jax.device_get((found, jax.jit(train)(start(), data))), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", [gx.adamw(0.01), gx.lbfgs(memory_size=3), MATRIX["soap"]])
 def test_flax_annotations(tx):
     mesh = jax.make_mesh((4,), ("m",), (AxisType.Auto,), devices=jax.devices("cpu"))

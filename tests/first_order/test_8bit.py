@@ -85,6 +85,7 @@ def test_small_steps_on_bfloat16_add_up():
     assert ratios.mean() == pytest.approx(1, abs=2**-7) and abs(ratios - 1).max() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [gx.muon, gx.soap, gx.kl_shampoo])
 def test_matrix_methods_follow_their_float32_steps(method):
     gradients, zeros = np.float32(RNG.normal(0.3, size=(40, 8, 32))), jnp.zeros((8, 32))

@@ -113,6 +113,7 @@ def test_centred_rmsprop_survives_constant_gradients(debias):
     assert (updates_for(tx, gradients, gradients[0]) < 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_derivative_by_the_rate_with_a_zero_gradient_entry(name, x64):
     def final_loss(rate):

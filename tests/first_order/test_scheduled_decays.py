@@ -59,6 +59,7 @@ WITH_DECAYS = [
 OTHER_ARGUMENTS = {"learning_rate": 0.1, "inner": gx.scale_by_ema(), "weight": 0.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_DECAYS)
 def test_a_constant_schedule_is_that_constant(name):
     def run(decay):

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from gradtx.linalg import small
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [2, 3, 4, 5])
 def test_decompositions_of_awkward_matrices(n, dtype):
     rng, eps = np.random.default_rng(n), np.finfo(dtype).eps

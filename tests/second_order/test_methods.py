@@ -75,6 +75,7 @@ def test_newton_leaves_a_saddle_that_the_textbook_step_ends_on():
         )
 
 
+@pytest.mark.slow
 @each_searcher
 def test_scale_of_the_loss_does_not_matter(tx, dtype):
     solve = lambda k, c: descend(lambda p: k * rosenbrock(p) + c, tx, jnp.array([-1.2, 1]), 150)
@@ -193,6 +194,7 @@ def test_memory_size_can_be_injected():
     assert_allclose(x, 1, 1e-3)
 
 
+@pytest.mark.slow
 @each_searcher
 def test_trains_linen_and_nnx(tx):
     x = np.linspace(-1, 1, 16, dtype="float32").reshape(8, 2) ** [1, 2]

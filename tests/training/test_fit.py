@@ -166,6 +166,7 @@ def test_goes_on_from_a_given_state_but_not_from_a_diverged_run():
         gx.fit(loss, first._replace(status="diverged"), (), tx, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [gx.adam, gx.soap, optax.adam])
 def test_sweep_skips_the_steps_that_fit_skips(optimizer):
     def counting(p, x, y, state):
